@@ -26,6 +26,18 @@ class Outputs(NamedTuple):
     aux: Any = None
 
 
+class Resizing(NamedTuple):
+    """How a photograph becomes a model's input: it is scaled, and its centre is cut out.
+
+    Attributes:
+        crop_share: The part of the scaled image's shorter side that is kept, such as 224/256.
+        interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
+    """
+
+    crop_share: float = 1.0
+    interpolation: str = "bilinear"
+
+
 @dataclasses.dataclass(frozen=True)
 class Trace:
     """A model traced at one batch size. Its weights are the constants of `program`.
@@ -55,6 +67,7 @@ class Classifier:
         input_shape: The shape of one example, where it is known.
         clean_accuracy: The accuracy that the model is known to reach, from 0 to 1. A very different
             accuracy is reported before the attack starts.
+        resizing: How the model expects image files to be brought to `input_shape`, where that is known.
         name: What results call the model.
         source: Where the command line can load the model from.
         defence: The built-in defence that was put around what `source` holds.
@@ -67,6 +80,7 @@ class Classifier:
     reject: Callable[[Array, Any], Any] | None = None
     input_shape: tuple[int, ...] | None = None
     clean_accuracy: float | None = None
+    resizing: Resizing | None = None
     name: str = "model"
     source: str | None = None
     defence: str | None = None

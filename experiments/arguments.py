@@ -9,6 +9,7 @@ from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import parse_epsilons
 from jostle.engine.errors import InputError
 from jostle.experiments import loading, options
+from jostle.experiments.datasets import sources
 from jostle.models.defences.catalogue import DEFENCES, defend
 
 _PASSED_ON = ("seed", "target", "eot", "draws", "batch_size", "precision")
@@ -35,7 +36,7 @@ def define(values: flags.FlagValues, draws: int) -> None:
 def read(values: flags.FlagValues) -> Arguments:
     options.require(values, "model", "data", "eps")
     eps, threat = parse_epsilons(values.eps), options.threat_from(values)
-    x, y, ids = loading.examples_from(values.data, values.examples)
+    x, y, ids = sources.examples_from(values.data, values.examples)
     if values.target is not None:
         labels = y.reshape(len(y), -1)
         others = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]) != values.target

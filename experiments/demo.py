@@ -14,7 +14,8 @@ from jostle.engine.evaluate import evaluate
 from jostle.engine.report import content
 from jostle.engine.results.result import Baselines, Result
 from jostle.engine.threats import Linf
-from jostle.experiments import display, loading, options
+from jostle.experiments import display, options
+from jostle.experiments.datasets import sources
 from jostle.models.defences.catalogue import defend
 from jostle.models.store import load_model
 
@@ -33,7 +34,7 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.positional(arguments)
-    x, y, ids = loading.examples_from(FILES / DIGITS, values.examples)
+    x, y, ids = sources.examples_from(FILES / DIGITS, values.examples)
     undefended = load_model(FILES / UNDEFENDED)
 
     def attack(model: Classifier, eps: tuple[float, ...], out: Path | None) -> tuple[Result, Baselines]:

@@ -14,9 +14,10 @@ import numpy as np
 from absl import flags
 from flax import nnx
 
-from jostle.experiments import cli, demo, loading, options
-from jostle.models.convnet import ConvNet, Stage
+from jostle.experiments import cli, demo, options
+from jostle.experiments.datasets import sources
 from jostle.models.defences import mnist
+from jostle.models.networks.convnet import ConvNet, Stage
 from jostle.models.store import StoredModel
 from jostle.models.training import Objective, classifying, denoising, train
 
@@ -64,8 +65,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.positional(arguments)
     options.require(values, "train", "test", "out")
-    x, y, _ = loading.examples_from(values.train)
-    digits, out = loading.examples_from(values.test, f":{_DIGITS}"), Path(values.out)
+    x, y, _ = sources.examples_from(values.train)
+    digits, out = sources.examples_from(values.test, f":{_DIGITS}"), Path(values.out)
     for folder, config, objective, epochs, training in _RECIPES:
         if values.only in str(folder):
             module, report = ConvNet(**config, rngs=nnx.Rngs(0)), functools.partial(_report, folder.name)

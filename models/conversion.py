@@ -9,7 +9,7 @@ from flax import traverse_util
 
 from jostle.engine.errors import InputError
 from jostle.models.checkpoints import Weights
-from jostle.models.convnet import Stage, feature_shape
+from jostle.models.networks.convnet import Stage, feature_shape
 from jostle.models.store import StoredModel
 
 Shape = tuple[int, ...]

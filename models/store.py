@@ -12,14 +12,13 @@ import safetensors
 import safetensors.numpy
 from jax import Array
 
-from jostle.engine.classifier import Classifier
+from jostle.engine.classifier import Classifier, Resizing
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.files import read_manifest, write_atomically, write_manifest
+from jostle.models.networks.catalogue import FAMILIES
 
-FORMAT, VERSION = "jostle model", 1
+FORMAT, VERSION = "jostle model", 2
 MANIFEST, WEIGHTS = "model.json", "weights.safetensors"
-# By name, because Flax is imported only when a model is built.
-_FAMILIES = {"convnet": "jostle.models.convnet:ConvNet", "cifar_resnet": "jostle.models.resnet:CifarResNet"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +33,7 @@ class StoredModel:
         std: What they are then divided by.
         clean_accuracy: The accuracy that the model is known to reach.
         origin: A line on where the weights came from.
+        resizing: How photographs were brought to the input shape, where that is known.
     """
 
     family: str
@@ -43,6 +43,7 @@ class StoredModel:
     std: tuple[float, ...] = (1.0,)
     clean_accuracy: float | None = None
     origin: str = ""
+    resizing: Resizing | None = None
 
     def __post_init__(self) -> None:
         channels = self.config["input_shape"][-1]
@@ -62,7 +63,7 @@ class StoredModel:
         """Builds the network, and refuses weights that do not fit it exactly."""
         from flax import nnx
 
-        network = pkgutil.resolve_name(_FAMILIES[self.family])
+        network = pkgutil.resolve_name(FAMILIES[self.family])
         module = nnx.eval_shape(lambda: network(**self.config, rngs=nnx.Rngs(0)))
         state = nnx.state(module)
         variables = {".".join(map(str, path)): leaf for path, leaf in nnx.to_flat_state(state)}
@@ -87,6 +88,7 @@ class StoredModel:
             plain.params,
             input_shape=tuple(self.config["input_shape"]),
             clean_accuracy=self.clean_accuracy,
+            resizing=self.resizing,
             name=name,
             source=source,
         )
@@ -118,6 +120,7 @@ def load_model(folder: str | Path) -> Classifier:
             tuple(content["mean"]),
             tuple(content["std"]),
             content["clean_accuracy"],
+            resizing=content.get("resizing") and Resizing(*content["resizing"]),
         )
         return model.classifier(folder.name, str(folder))
     except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:

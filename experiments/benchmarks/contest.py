@@ -18,6 +18,7 @@ from absl import flags
 from jostle.engine.errors import InputError
 from jostle.engine.preflight import prepare_data
 from jostle.experiments import loading, options
+from jostle.experiments.datasets import sources
 
 OURS = "jostle"
 _HERE = Path(__file__).resolve().parent
@@ -34,7 +35,7 @@ def checked_examples(values: flags.FlagValues, eps: Sequence[float]) -> tuple[np
     """Returns the examples of the flags as every contender takes them."""
     # This process only checks the input, and must leave the accelerator's memory to the contenders.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    x, y, _ = loading.examples_from(values.data, values.examples)
+    x, y, _ = sources.examples_from(values.data, values.examples)
     data, _ = prepare_data(
         loading.model_from(values.model), x, y, options.threat_from(values), eps, None, None
     )

@@ -16,6 +16,7 @@ from jostle.engine.diagnostics.trials import single_radius
 from jostle.engine.evaluate import evaluate
 from jostle.experiments import cli, display, loading, options
 from jostle.experiments.benchmarks import bespoke
+from jostle.experiments.datasets import sources
 from jostle.models.defences import mnist
 from jostle.models.defences.catalogue import DEFENCES, defend
 
@@ -36,7 +37,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         options.threat_from(values),
         loading.model_from(values.model),
     )
-    x, y, ids = loading.examples_from(values.data, values.examples)
+    x, y, ids = sources.examples_from(values.data, values.examples)
     suitable = [name for name in DEFENCES if x.shape[1:] == mnist.SHAPE or name not in bespoke.DEFENCES]
     table = display.table(
         "defence", "clean", "plain PGD", "auto", "bespoke", "passes", "seconds", "failed checks"

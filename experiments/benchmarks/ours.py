@@ -14,6 +14,7 @@ from jostle.engine.evaluate import evaluate
 from jostle.engine.results.result import Cost, Result, Status
 from jostle.engine.threats import THREATS
 from jostle.experiments import loading
+from jostle.experiments.datasets import sources
 
 Job = dict[str, Any]
 Run = Callable[..., Result]
@@ -62,7 +63,7 @@ def _strength(run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
 
 
 def main(job: Job) -> Job:
-    model, (x, y, _) = loading.model_from(job["model"]), loading.examples_from(job["data"])
+    model, (x, y, _) = loading.model_from(job["model"]), sources.examples_from(job["data"])
     threat = THREATS[job["norm"]](job["bounds"])
     run = functools.partial(evaluate, model, threat=threat, eps=job["eps"], seed=job["seed"])
     return {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength}[job["measure"]](run, job, x, y)

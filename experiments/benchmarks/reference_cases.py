@@ -15,8 +15,9 @@ from absl import flags
 from jostle.engine.evaluate import evaluate
 from jostle.engine.results.result import Status
 from jostle.engine.threats import THREATS
-from jostle.experiments import cli, display, loading, options
+from jostle.experiments import cli, display, options
 from jostle.experiments.benchmarks import published
+from jostle.experiments.datasets import sources
 
 
 def define(values: flags.FlagValues) -> None:
@@ -34,7 +35,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     for case in json.loads((assets / "reference" / "autoattack.json").read_bytes()):
         if values.only not in case["checkpoint"]:
             continue
-        x, y, ids = loading.examples_from(assets / "data" / case["data"], f"{case['start']}:{case['stop']}")
+        x, y, ids = sources.examples_from(assets / "data" / case["data"], f"{case['start']}:{case['stop']}")
         model, threat = published.classifier(case["checkpoint"]), THREATS[case["norm"].lower()]()
         result = evaluate(model, x, y, threat, case["eps"], attack=attack, ids=ids, **search)
         ours, theirs = set(ids[result.status() == Status.BROKEN].tolist()), set(case["broken"])

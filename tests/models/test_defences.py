@@ -7,14 +7,15 @@ import scipy.ndimage
 from PIL import Image
 
 import jostle
-from jostle.experiments import demo, loading
+from jostle.experiments import demo
 from jostle.experiments.benchmarks import bespoke
+from jostle.experiments.datasets import sources
 from jostle.models.defences import mnist, preprocessing, pruning
 from support import linear
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (2, 16, 24, 3), np.uint8)
 IMAGES = PIXELS / np.float32(255)
-DIGITS, LABELS, _ = loading.examples_from(demo.FILES / demo.DIGITS)
+DIGITS, LABELS, _ = sources.examples_from(demo.FILES / demo.DIGITS)
 MODEL = jostle.load_model(demo.FILES / demo.UNDEFENDED)
 
 

@@ -13,7 +13,7 @@ from jostle.engine.search.oracle import Oracle
 from jostle.engine.search.pool import Controls, Pool
 from jostle.engine.search.stream import blank_tasks
 from jostle.engine.tuning.freeze import freeze
-from jostle.models.convnet import ConvNet
+from jostle.models.networks.convnet import ConvNet
 
 SHAPE, LANES = (8, 8, 3), 4
 MODEL = jostle.Classifier.from_flax(ConvNet(SHAPE, [(4, 3, 1, 1, 2)], [5], rngs=nnx.Rngs(0)))

@@ -1,0 +1,1 @@
+"""Examples and labels, from the files and names that users give."""

@@ -1,0 +1,1 @@
+"""Flax networks, for NHWC images."""
