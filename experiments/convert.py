@@ -1,6 +1,7 @@
-"""jostle convert CHECKPOINT --arch=NAME [--mean=... --std=...] --out=FOLDER
+"""jostle convert SOURCE [--arch=NAME] [--activation=... --mean=... --std=...] --out=FOLDER
 
-Turns a PyTorch checkpoint into a model folder that holds its own input normalisation.
+Writes a model folder that holds its own input normalisation. SOURCE is a checkpoint (PyTorch, safetensors,
+npz or Orbax), or hf:NAME for a timm model on the Hugging Face Hub.
 """
 
 import dataclasses
@@ -12,18 +13,36 @@ from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
 from jostle.experiments import options
 from jostle.models.checkpoints import read_checkpoint
-from jostle.models.conversion import ARCHITECTURES, convert
+from jostle.models.conversion import ARCHITECTURES, Facts, convert, recognise, robustbench
+from jostle.models.conversion.facts import CHOICES
+from jostle.models.hub import hub_model
+from jostle.models.store import StoredModel
+
+_PURPOSES = {
+    "activation": "The activation.",
+    "shortcut": "The input of a projection in a pre-activation block.",
+    "stem": "For torchvision's keys: stride 2 and max pooling, neither, the pooling alone, the stride alone.",
+    "padding": "Under a stride: as in PyTorch, or as in Flax.",
+}
+# The arguments that hold sizes rather than choices.
+_SIZES = {"input_shape", "stem", "stages", "widths", "classes"}
 
 
 def define(values: flags.FlagValues) -> None:
     define = options.Definer(values)
-    define.choice("arch", None, list(ARCHITECTURES), "The architecture; docs/models.md describes each.")
+    define.text(
+        "arch",
+        None,
+        f"robustbench:NAME, or one of {', '.join(ARCHITECTURES)}. The keys tell all but the net_ ones.",
+    )
     define.listing(
         "mean", None, "What training subtracted from pixels in [0, 1]: one value, or one per channel."
     )
-    define.listing(
-        "std", None, "What it then divided by. Without --mean and --std, the model takes raw pixels."
-    )
+    define.listing("std", None, "What it then divided by. For raw pixels, give --mean=0 --std=1.")
+    for name, choices in CHOICES.items():
+        define.choice(name, None, list(choices), f"{_PURPOSES[name]} One of {', '.join(choices)}.")
+    define.count("heads", None, "The number of attention heads of a ViT.")
+    define.number("norm_eps", None, "The epsilon of a ViT's LayerNorm, or of BatchNorm if not 1e-5.")
     define.listing("input_shape", None, "H,W,C, if not 28,28,1 or 32,32,3.")
     define.text("key", None, "Which state dict to take, if the checkpoint holds several.")
     define.text(
@@ -34,28 +53,56 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
-    (checkpoint,) = options.positional(arguments, "checkpoint to convert")
-    options.require(values, "arch", "out")
-    if bool(values.mean) != bool(values.std):
-        raise InputError("give --mean and --std together")
+    (source,) = options.positional(arguments, "checkpoint to convert")
+    options.require(values, "out")
+    facts = _facts(values)
+    accuracy = parse_number(values.clean_accuracy, "--clean_accuracy") if values.clean_accuracy else None
+    notes: list[str] = []
+    if source.startswith("hf:"):
+        _refuse(values, source, "arch", "key")
+        model = hub_model(source.removeprefix("hf:"), facts)
+    else:
+        model, notes = _from_checkpoint(source, values.arch, values.key, facts)
+    dataclasses.replace(model, clean_accuracy=accuracy).save(Path(values.out).expanduser(), values.overwrite)
+
+    print(f"wrote {values.out}: {model.origin} on inputs of shape {tuple(model.config['input_shape'])}")
+    if model.family in ("residual", "vit"):
+        choices = (f"{name}={value}" for name, value in model.config.items() if value and name not in _SIZES)
+        notes.append(f"blocks x width: {robustbench.size_of(model)}; {model.config['classes']} classes")
+        notes.append(f"built with {', '.join(choices)}")
+    raw = (model.mean, model.std) == ((0,), (1,))
+    notes.append("normalisation: " + ("none" if raw else f"mean {model.mean}, std {model.std}"))
+    print(*notes, sep="\n")
+    return 0
+
+
+def _facts(values: flags.FlagValues) -> Facts:
     if values.input_shape and not all(side.isdecimal() for side in values.input_shape):
         raise InputError(f"--input_shape must be whole numbers H,W,C, not {','.join(values.input_shape)}")
-    mean = tuple(parse_number(value, "--mean") for value in values.mean or [0])
-    std = tuple(parse_number(value, "--std") for value in values.std or [1])
-    accuracy = values.clean_accuracy and parse_number(values.clean_accuracy, "--clean_accuracy")
+    mean, std = (
+        tuple(parse_number(value, f"--{name}") for value in values[name].value or ()) or None
+        for name in ("mean", "std")
+    )
+    shape = tuple(map(int, values.input_shape or ())) or None
+    return Facts(shape, mean, std, **{name: values[name].value for name in (*CHOICES, "heads", "norm_eps")})
 
-    weights = read_checkpoint(checkpoint, values.key)
-    model = convert(weights, values.arch, tuple(map(int, values.input_shape)) if values.input_shape else None)
-    model = dataclasses.replace(
-        model, mean=mean, std=std, clean_accuracy=accuracy, origin=Path(checkpoint).name
-    )
-    model.save(Path(values.out).expanduser(), values.overwrite)
-    counters = len(weights.arrays) - len(model.weights)
-    print(f"wrote {values.out}: {values.arch} on inputs of shape {model.config['input_shape']}")
-    print(f"all {len(weights.arrays)} keys accounted for; {counters} were batch counters, and dropped")
-    print(
-        f"normalisation: mean {mean}, std {std}"
-        if values.mean
-        else "normalisation: none, as no --mean was given"
-    )
-    return 0
+
+def _refuse(values: flags.FlagValues, source: str, *names: str) -> None:
+    if given := [name for name in names if values[name].present]:
+        raise InputError(f"--{given[0]} is for checkpoints, and does not apply to {source}")
+
+
+def _from_checkpoint(
+    path: str, architecture: str | None, key: str | None, facts: Facts
+) -> tuple[StoredModel, list[str]]:
+    kind, _, name = (architecture or "").partition(":")
+    if kind.lower() == "robustbench":
+        weights = robustbench.read(path, name, key)
+        model = robustbench.convert_entry(weights, name, facts)
+    else:
+        weights = read_checkpoint(path, key)
+        model = convert(weights, architecture and architecture.lower(), facts=facts)
+    origin = f"{architecture or recognise(weights)} from {Path(path).name}"
+    total, dropped = len(weights.arrays), len(weights.dropped)
+    note = f"all {total} keys accounted for; {dropped} have no effect, and were dropped"
+    return dataclasses.replace(model, origin=origin), [note]

@@ -3,5 +3,7 @@
 FAMILIES = {
     "convnet": "jostle.models.networks.convnet:ConvNet",
     "cifar_resnet": "jostle.models.networks.resnet:CifarResNet",
+    "residual": "jostle.models.networks.residual:ResidualNet",
+    "vit": "jostle.models.networks.vit:VisionTransformer",
 }
 """By name, because Flax is imported only when a model is built."""

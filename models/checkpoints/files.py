@@ -1,0 +1,109 @@
+"""The containers that weights come in: PyTorch's pickles, safetensors, npz and Orbax."""
+
+import math
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from jostle.engine.errors import InputError, first_line
+
+MAX_BYTES = 2**34
+# Training scripts save their arguments and scores beside the weights.
+_BYSTANDERS = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+)
+
+
+class _Skipped:
+    """Stands in for a pickled object that is not needed, so that the real one is never built."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, _: object) -> None: ...
+
+
+def load(path: Path) -> tuple[Any, bool]:
+    """Returns what a checkpoint holds, and whether it is a tree of NumPy arrays rather than a pickle."""
+    if not path.exists():
+        raise InputError(f"there is no file {path}")
+    try:
+        if path.is_dir():
+            return _orbax(path), True
+        return _file(path)
+    except InputError:
+        raise
+    except Exception as error:  # A damaged file can fail in any way.
+        if named := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path} pickles the Python object {named[1]}, which is never loaded; "
+                "save `model.state_dict()` alone"
+            ) from None
+        raise InputError(f"{path} is truncated, or is not a checkpoint ({first_line(error)[:80]})") from None
+
+
+def require_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"the weights in {path} are larger than the limit of {MAX_BYTES // 2**30} GiB")
+
+
+def _file(path: Path) -> tuple[Any, bool]:
+    require_size(path, path.stat().st_size)
+    with path.open("rb") as file:
+        start = file.read(512).lower()
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the checkpoint; fetch it with `git lfs pull`")
+    if start[8:10] == b'{"' and start[4:8] == bytes(4):
+        return safetensors.numpy.load_file(path), True
+    if start.startswith(b"pk"):
+        with zipfile.ZipFile(path) as archive:
+            require_size(path, sum(member.file_size for member in archive.infolist()))
+            is_npz = all(name.endswith(".npy") for name in archive.namelist())
+        if is_npz:
+            with np.load(path, allow_pickle=False) as arrays:
+                return dict(arrays), True
+    elif not start.startswith(b"\x80"):
+        if b"<html" in start or b"<!doctype" in start:
+            raise InputError(f"{path} is an HTML page, not a checkpoint; download it again")
+        raise InputError(f"{path} is truncated, or is not a PyTorch, safetensors or npz checkpoint")
+    return _pickle(path), False
+
+
+def _pickle(path: Path) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise InputError(
+            "reading a PyTorch checkpoint needs PyTorch; install jostle with its torch extra"
+        ) from None
+    skipped = torch.serialization.safe_globals([(_Skipped, name) for name in _BYSTANDERS])
+    with warnings.catch_warnings(action="ignore"), skipped:
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _orbax(folder: Path) -> Any:
+    trees = sorted(file.parent for depth in range(3) for file in folder.glob("*/" * depth + "_METADATA"))
+    if not trees:
+        raise InputError(f"{folder} is a folder, but holds no Orbax checkpoint")
+    if len(trees) > 1:
+        raise InputError(f"{folder} holds {len(trees)} Orbax checkpoints; give one, such as {trees[-1]}")
+    import orbax.checkpoint as ocp
+
+    path = trees[0].resolve()
+    with ocp.PyTreeCheckpointer() as reader:
+        shapes = reader.metadata(path).item_metadata.tree
+        leaves = jax.tree.leaves(shapes)
+        require_size(folder, 4 * sum(math.prod(getattr(leaf, "shape", None) or ()) for leaf in leaves))
+        # As NumPy arrays, because the devices that the weights were sharded over need not be here.
+        as_numpy = jax.tree.map(
+            lambda leaf: ocp.RestoreArgs(np.ndarray if hasattr(leaf, "shape") else None), shapes
+        )
+        return reader.restore(path, restore_args=as_numpy)
