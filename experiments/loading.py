@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from jostle.engine.classifier import Classifier
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.results.result import Result
 from jostle.models.defences.catalogue import defend
-from jostle.models.store import load_model
+from jostle.models.store import StoredModel, as_stored, load_model
+from jostle.models.torch_import import importing
 
 
 def python_source(spec: str) -> tuple[Path, str] | None:
@@ -21,14 +22,22 @@ def python_source(spec: str) -> tuple[Path, str] | None:
 
 
 def model_from(spec: str, example_shape: Callable[[], tuple[int, ...]] | None = None) -> Classifier:
-    """Loads a converted folder, or calls `file.py:function` for a `Classifier` or an NNX module."""
+    """Loads a converted folder or `hf:NAME`, or calls `file.py:function`.
+
+    Args:
+        spec: The function returns a `Classifier`, an NNX module or a PyTorch module.
+        example_shape: Gives the shape of one example as the data has it. Only a PyTorch module needs it.
+    """
     if source := python_source(spec):
         path, function = source[0].resolve(), source[1]
         model = _call(path, function)
-        if not isinstance(model, Classifier):
+        if importing.is_torch_module(model):
+            model = _imported(spec, model, example_shape)
+        elif not isinstance(model, Classifier):
             if not any(base.__module__.startswith("flax.") for base in type(model).__mro__):
                 raise InputError(
-                    f"{spec} returned a {type(model).__name__}, not a jostle.Classifier or a Flax module"
+                    f"{spec} returned a {type(model).__name__}, not a jostle.Classifier, a Flax module or a "
+                    "PyTorch module"
                 )
             model = Classifier.from_flax(model)
         name = f"{path.stem}:{function}" if model.name == Classifier.name else model.name
@@ -42,9 +51,36 @@ def model_from(spec: str, example_shape: Callable[[], tuple[int, ...]] | None = 
     return load_model(spec)
 
 
+def stored_from_python(spec: str, input_shape: Sequence[int] | None) -> StoredModel:
+    """Calls `file.py:function` for a PyTorch module, or for what `from_torch` made of one, to save it."""
+    if not (source := python_source(spec)):
+        raise InputError(f"name the function that builds the module, as file.py:function, not {spec}")
+    model = _call(source[0].resolve(), source[1])
+    if isinstance(model, Classifier):
+        if input_shape is not None and model.input_shape not in (None, tuple(input_shape)):
+            raise InputError(f"{spec} takes examples of shape {model.input_shape}, not {tuple(input_shape)}")
+        return as_stored(model)
+    if not importing.is_torch_module(model):
+        raise InputError(f"{spec} returned a {type(model).__name__}, not a PyTorch module")
+    if input_shape is None:
+        raise InputError("a PyTorch module needs the shape of one example: give --input_shape=H,W,C")
+    return importing.translate(model, input_shape)[0]
+
+
+def _imported(spec: str, module: Any, example_shape: Callable[[], tuple[int, ...]] | None) -> Classifier:
+    from jostle.models.torch_import.modules import fitting_shape  # It imports PyTorch.
+
+    if example_shape is None:
+        raise InputError(
+            f"{spec} returned a PyTorch module, and there is no data to tell its input shape; "
+            "return jostle.from_torch(module, input_shape=(H, W, C))"
+        )
+    return importing.from_torch(module, fitting_shape(module, example_shape()))
+
+
 def model_of_run(result: Result, folder: Path, spec: str | None) -> Classifier:
     """Loads the model of a saved run, from `spec` if it has moved, with the built-in defence that it had."""
-    model = model_from(spec or _recorded_model(result, folder))
+    model = model_from(spec or _recorded_model(result, folder), lambda: result.data.inputs.shape)
     defence = result.settings["model"]["defence"]
     return defend(model, defence, result.eps[-1]) if defence and model.defence != defence else model
 

@@ -4,9 +4,11 @@ import dataclasses
 import hashlib
 import math
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -16,18 +18,30 @@ from jostle.engine.classifier import Classifier, Resizing
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.files import read_manifest, write_atomically, write_manifest
 from jostle.models.networks.catalogue import FAMILIES
+from jostle.models.torch_import import graph
 
 FORMAT, VERSION = "jostle model", 2
 MANIFEST, WEIGHTS = "model.json", "weights.safetensors"
+HUB_PREFIX = "hf:"
+MAX_WEIGHT_BYTES = 2**34
+_DAMAGE = (
+    OSError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    RecursionError,
+    safetensors.SafetensorError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredModel:
-    """A Flax network with its input normalisation.
+    """A Flax network, or the graph of a PyTorch module, with its input normalisation.
 
     Attributes:
-        family: Which network class.
-        config: The arguments of that class, among them `input_shape`.
+        family: Which network class, or "torch_graph".
+        config: The arguments of that class, or the graph. Either has `input_shape`.
         weights: By their dotted paths in the network.
         mean: Subtracted from inputs in [0, 1]: one value, or one per channel.
         std: What they are then divided by.
@@ -54,13 +68,31 @@ class StoredModel:
                 )
         if min(self.std) <= 0:
             raise InputError(f"std must be positive, not {self.std}")
-        if max(self.mean) > 1:
+        if max(self.mean) > 1 and len(self.config["input_shape"]) == 3:
             raise InputError(f"mean and std are for pixels in [0, 1]; write {max(self.mean):g}/255 and so on")
         if self.clean_accuracy is not None and not 0 <= self.clean_accuracy <= 1:
             raise InputError(f"clean_accuracy must be a share from 0 to 1, not {self.clean_accuracy:g}")
 
     def classifier(self, name: str = "model", source: str | None = None) -> Classifier:
         """Builds the network, and refuses weights that do not fit it exactly."""
+        plain = self._from_graph() if self.family == graph.FAMILY else self._from_flax()
+        return Classifier(
+            _Normalised(plain.apply, dataclasses.replace(self, weights={})),
+            plain.params,
+            stochastic=plain.stochastic,
+            input_shape=tuple(self.config["input_shape"]),
+            clean_accuracy=self.clean_accuracy,
+            resizing=self.resizing,
+            name=name,
+            source=source,
+        )
+
+    def _from_graph(self) -> Classifier:
+        network = graph.Graph.from_config(self.config)
+        network.check(self.weights)
+        return Classifier(network, jax.device_put(self.weights), stochastic=network.stochastic)
+
+    def _from_flax(self) -> Classifier:
         from flax import nnx
 
         network = pkgutil.resolve_name(FAMILIES[self.family])
@@ -77,21 +109,7 @@ class StoredModel:
                 )
             variables[path].set_value(self.weights[path])
         nnx.update(module, state)
-        plain = Classifier.from_flax(module)
-        mean, std = (np.array(values, np.float32) for values in (self.mean, self.std))
-
-        def normalised(params: Any, x: Array) -> Any:
-            return plain.apply(params, (x - mean) / std)
-
-        return Classifier(
-            plain.apply if (self.mean, self.std) == ((0,), (1,)) else normalised,
-            plain.params,
-            input_shape=tuple(self.config["input_shape"]),
-            clean_accuracy=self.clean_accuracy,
-            resizing=self.resizing,
-            name=name,
-            source=source,
-        )
+        return Classifier.from_flax(module)
 
     def save(self, folder: Path, overwrite: bool = False) -> None:
         if not overwrite and any((folder / name).exists() for name in (MANIFEST, WEIGHTS)):
@@ -105,11 +123,52 @@ class StoredModel:
         )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Normalised:
+    """A network behind the normalisation of `stored`, whose weights are the `params`."""
+
+    network: Callable[..., Any]
+    stored: StoredModel
+
+    def __call__(self, params: Any, x: Array, *key: Array) -> Any:
+        if (self.stored.mean, self.stored.std) != ((0,), (1,)):
+            x = (x - np.array(self.stored.mean, np.float32)) / np.array(self.stored.std, np.float32)
+        return self.network(params, x, *key)
+
+
+def as_stored(model: Classifier) -> StoredModel:
+    """Returns what `from_torch` made a classifier of. Refuses one with steps that the graph lacks."""
+    apply = getattr(model, "apply", None)
+    if not isinstance(apply, _Normalised) or apply.stored.family != graph.FAMILY or model.reject:
+        raise InputError("only a model as from_torch gave it can be saved, with nothing put around it")
+    return dataclasses.replace(
+        apply.stored,
+        weights=jax.device_get(model.params),
+        clean_accuracy=model.clean_accuracy,
+        resizing=model.resizing,
+    )
+
+
+def save_model(model: Classifier, folder: str | Path, *, overwrite: bool = False) -> None:
+    """Saves a model from `from_torch`, as a folder that `load_model` opens without PyTorch."""
+    as_stored(model).save(Path(folder).expanduser(), overwrite)
+
+
 def load_model(folder: str | Path) -> Classifier:
-    """Loads a model that `jostle convert` wrote. It takes NHWC inputs in [0, 1]."""
+    """Loads a folder from `jostle convert` or `save_model`, or `hf:NAME` from the Hugging Face hub.
+
+    The model takes NHWC inputs in [0, 1].
+    """
+    if isinstance(folder, str) and folder.startswith(HUB_PREFIX):
+        from jostle.models.hub import hub_model  # It imports this module.
+
+        name = folder.removeprefix(HUB_PREFIX)
+        return hub_model(name).classifier(name, folder)
     folder = Path(folder).expanduser().resolve()
     content = read_manifest(folder / MANIFEST, FORMAT, VERSION)
     try:
+        if (folder / WEIGHTS).stat().st_size > MAX_WEIGHT_BYTES:
+            raise ValueError(f"{WEIGHTS} is larger than the limit of {MAX_WEIGHT_BYTES // 2**30} GiB")
         weights = (folder / WEIGHTS).read_bytes()
         if hashlib.sha256(weights).hexdigest() != content["sha256"]:
             raise ValueError(f"{WEIGHTS} does not match its checksum")
@@ -120,8 +179,11 @@ def load_model(folder: str | Path) -> Classifier:
             tuple(content["mean"]),
             tuple(content["std"]),
             content["clean_accuracy"],
+            str(content.get("origin", "")),
             resizing=content.get("resizing") and Resizing(*content["resizing"]),
         )
         return model.classifier(folder.name, str(folder))
-    except (OSError, LookupError, TypeError, ValueError, safetensors.SafetensorError) as error:
+    except InputError as error:
+        raise InputError(f"the model in {folder} is damaged: {error}") from error
+    except _DAMAGE as error:
         raise InputError(f"the model in {folder} is damaged: {first_line(error)}") from error

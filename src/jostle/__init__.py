@@ -23,7 +23,8 @@ from jostle.engine.results.result import Cost, Result, Status
 from jostle.engine.results.store import load_result
 from jostle.engine.threats import L1, L2, Linf, Threat
 from jostle.models.defences.catalogue import defend
-from jostle.models.store import load_model
+from jostle.models.store import load_model, save_model
+from jostle.models.torch_import.importing import from_torch
 
 __all__ = [
     "APGD",
@@ -58,6 +59,8 @@ __all__ = [
     "defend",
     "diagnose",
     "evaluate",
+    "from_torch",
     "load_model",
     "load_result",
+    "save_model",
 ]

@@ -1,0 +1,211 @@
+"""A model as a list of operations: its JSON form, its limits, and running it in JAX.
+
+A graph may come from a stranger. It names operations only through the tables here, and is traced for its
+sizes before any array is made.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jostle.engine.errors import InputError, first_line
+from jostle.models.torch_import.operations import layers, pointwise, reductions, sampling, shapes
+from jostle.models.torch_import.tensors import Tensor, channels_last
+
+FAMILY, VERSION = "torch_graph", 1
+INPUT = "x"
+COTANGENT, CUSTOM_BACKWARD = "cotangent", "custom_backward"
+"""`custom_backward(value, cotangent, inputs, gradients)` is `value`, with a backward pass that computes
+`gradients` from the node `cotangent`. The nodes in between run only then."""
+OPERATIONS = pointwise.OPERATIONS | shapes.OPERATIONS | reductions.OPERATIONS | layers.OPERATIONS
+NAMES = {*OPERATIONS, *sampling.OPERATIONS, COTANGENT, CUSTOM_BACKWARD}
+DTYPES = ("bool", "uint8", "int8", "int16", "int32", "float16", "bfloat16", "float32")
+MAX_NODES = 20_000
+MAX_TENSOR, MAX_VALUES = 2**30, 2**34
+"""For one example: the values in one tensor, and in all of them."""
+
+
+class Node(NamedTuple):
+    """One operation.
+
+    Attributes:
+        name: What later nodes call its result.
+        op: One of `NAMES`.
+        args: JSON values, in which `{"ref": name}` is the input, a weight or an earlier result,
+            `{"batch": [a, b]}` is `a * batch size + b`, and `{"float": "-inf"}` is not finite.
+        options: Keyword arguments, in the same form.
+        dtype: What a single result is cast to.
+    """
+
+    name: str
+    op: str
+    args: list[Any]
+    options: dict[str, Any]
+    dtype: str | None = None
+
+    @property
+    def reads(self) -> list[str]:
+        return list(_references([self.args, list(self.options.values())]))
+
+
+def _references(value: Any) -> Iterator[str]:
+    if isinstance(value, list):
+        yield from itertools.chain.from_iterable(map(_references, value))
+    elif isinstance(value, dict) and "ref" in value:
+        yield value["ref"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in the order in which they run. The last gives the logits.
+
+    Attributes:
+        nodes: The operations.
+        input_shape: Of one example. With three axes it is (H, W, C), and the nodes see NCHW.
+        batched: False if the nodes hold for a batch of one only, and are mapped over the examples.
+    """
+
+    nodes: Sequence[Node]
+    input_shape: tuple[int, ...]
+    batched: bool = True
+
+    @property
+    def stochastic(self) -> bool:
+        return any(node.op in sampling.OPERATIONS for node in self.nodes)
+
+    def config(self) -> dict[str, Any]:
+        """The graph as JSON."""
+        head = {"graph_version": VERSION, "input_shape": list(self.input_shape), "batched": self.batched}
+        return {**head, "nodes": [node._asdict() for node in self.nodes]}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Graph":
+        """Reads what `config` gave."""
+        if (version := config["graph_version"]) > VERSION:
+            raise InputError(f"the graph has version {version}; this jostle reads up to {VERSION}")
+        if not 0 < len(config["nodes"]) <= MAX_NODES:
+            raise InputError(f"a graph has 1 to {MAX_NODES:,} operations, not {len(config['nodes']):,}")
+        nodes = [Node(**node) for node in config["nodes"]]
+        if unknown := {node.op for node in nodes} - NAMES | {node.dtype for node in nodes} - {None, *DTYPES}:
+            raise InputError(f"the graph has unknown operations or types: {sorted(unknown, key=str)[:20]}")
+        return cls(nodes, checked_shape(config["input_shape"]), bool(config["batched"]))
+
+    def check(self, weights: Mapping[str, Any]) -> None:
+        """Refuses a graph that does not run on one example, or is too large. Computes nothing."""
+        x = jax.ShapeDtypeStruct((1, *self.input_shape), jnp.float32)
+        jax.eval_shape(self, weights, x, jax.random.key(0))
+
+    def __call__(self, weights: Mapping[str, Array], x: Array, key: Array | None = None) -> Array:
+        """The logits of a batch."""
+        count = itertools.count()
+        return self.run(weights, x, lambda sampler: sampler(jax.random.fold_in(key, next(count))))  # type: ignore[arg-type]
+
+    def run(self, weights: Mapping[str, Array], x: Array, draw: sampling.Draw) -> Array:
+        """The logits of a batch, with random numbers from `draw`."""
+        if x.shape[1:] != self.input_shape:
+            raise InputError(f"the model takes examples of shape {self.input_shape}, not {x.shape[1:]}")
+
+        def logits(x: Array) -> Array:
+            values = {name: Tensor.of(weight) for name, weight in weights.items()}
+            values[INPUT] = Tensor(x, channels_last(4)) if x.ndim == 4 else Tensor.of(x)
+            result: Array = _Run(values, len(x), draw).through(self.nodes)[self.nodes[-1].name].plain
+            return result
+
+        return logits(x) if self.batched else jax.vmap(lambda one: logits(one[None])[0])(x)
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    """Refuses anything but the shape of one example."""
+    sides = tuple(shape) if isinstance(shape, Sequence) else ()
+    if not sides or not all(hasattr(side, "__index__") and side > 0 for side in sides):
+        raise InputError(f"input_shape must be positive whole numbers, such as (32, 32, 3), not {shape!r}")
+    if math.prod(map(int, sides)) > 2**26:
+        raise InputError(f"an example of shape {sides} has more than the limit of {2**26:,} values")
+    return tuple(map(int, sides))
+
+
+@dataclasses.dataclass
+class _Run:
+    values: dict[str, Any]
+    batch: int
+    draw: sampling.Draw | None
+    size: int = 0
+    deferred: dict[str, Node] = dataclasses.field(default_factory=dict)
+
+    def through(self, nodes: Sequence[Node]) -> dict[str, Any]:
+        for node in nodes:
+            waits = node.op == COTANGENT or not self.deferred.keys().isdisjoint(node.reads)
+            if waits and node.op != CUSTOM_BACKWARD:
+                self.deferred[node.name] = node
+                continue
+            try:
+                self.values[node.name] = self._result(node)
+            except InputError:
+                raise
+            except Exception as error:  # Arguments that make no sense can raise anything in JAX.
+                raise InputError(
+                    f"the operation {node.op} at {node.name} fails: {first_line(error)}"
+                ) from error
+        return self.values
+
+    def _result(self, node: Node) -> Any:
+        if node.op == CUSTOM_BACKWARD:
+            return self._with_backward(*node.args)
+        args, options = self._read(node.args), {name: self._read(v) for name, v in node.options.items()}
+        if node.op in sampling.OPERATIONS:
+            result = sampling.OPERATIONS[node.op](self.draw, *args, **options)
+        else:
+            result = OPERATIONS[node.op](*args, **options)
+        if node.dtype and (result.array.dtype != node.dtype or result.array.weak_type):
+            result = result.holding(lax.convert_element_type(result.array, jnp.dtype(node.dtype)))
+        size = sum(array.size for array in jax.tree.leaves(result))
+        self.size += size
+        if size > MAX_TENSOR * self.batch or self.size > MAX_VALUES * self.batch:
+            raise InputError(
+                f"at {node.name}, the graph passes the limit of {MAX_TENSOR:,} values in a tensor, "
+                f"or {MAX_VALUES:,} in all, for one example"
+            )
+        return result
+
+    def _read(self, value: Any) -> Any:
+        match value:
+            case list():
+                return [self._read(item) for item in value]
+            case {"ref": name}:
+                return self.values[name]
+            case {"batch": [int(factor), int(offset)]}:
+                return factor * self.batch + offset
+            case {"float": text}:
+                return float(text)
+        return value
+
+    def _with_backward(self, value: Any, cotangent: Any, inputs: list[Any], gradients: list[Any]) -> Any:
+        wanted, nodes = set(_references(gradients)), list[Node]()
+        for node in reversed(self.deferred.values()):
+            if node.name in wanted and node.op != COTANGENT:
+                wanted.update(node.reads)
+                nodes.insert(0, node)
+        saved = {name: self.values[name] for name in wanted if name not in self.deferred}
+        result, sources = self._read(value), self._read(inputs)
+        orders, batch = [source.order for source in sources], self.batch
+
+        def backward(saved: dict[str, Any], incoming: Tensor) -> Any:
+            run = _Run({**saved, cotangent["ref"]: incoming}, batch, None)
+            run.through(nodes)
+            pairs = zip(run._read(gradients), orders, strict=True)
+            return None, [gradient.stored_as(order) for gradient, order in pairs], None
+
+        @jax.custom_vjp
+        def custom(result: Tensor, sources: list[Array], saved: dict[str, Any]) -> Tensor:
+            return result
+
+        custom.defvjp(lambda result, sources, saved: (result, saved), backward)
+        # Traced now, so that its faults and its sizes are found with those of the forward pass.
+        jax.eval_shape(backward, saved, result)
+        return custom(result, [source.array for source in sources], saved)

@@ -1,0 +1,156 @@
+"""A user's module as a private copy that maps float32 inputs on the CPU to logits."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from jostle.engine.errors import EvaluationWarning, InputError, first_line
+from jostle.models.torch_import import gradients, randomness
+from jostle.models.torch_import.graph import checked_shape
+
+Shape = tuple[int, ...]
+_MOST_CHANNELS = 4
+
+
+class Logits(nn.Module):
+    """Picks a module's logits from its output, as (examples, classes)."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+        self.exporting = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        with gradients.kept() if self.exporting else contextlib.nullcontext():
+            # The clone lets a module work on its input in place.
+            logits = _logits(self.net(x.clone()))
+        if not self.exporting and len(x) > 1 and (logits.shape[:1] != x.shape[:1] or not _is_table(logits)):
+            raise InputError(f"it gives shape {tuple(logits.shape)} for {len(x)} examples, not logits")
+        return logits.reshape(x.shape[0], -1).float()
+
+
+def _is_table(value: Tensor) -> bool:
+    return sum(side != 1 for side in value.shape[1:]) <= 1
+
+
+def _logits(output: Any) -> Tensor:
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    if isinstance(found := output if named is None else named, Tensor):
+        return found
+    tables = [
+        v
+        for v in _pytree.tree_leaves(found)
+        if isinstance(v, Tensor) and v.is_floating_point() and _is_table(v)
+    ]
+    if len(tables) != 1:
+        raise InputError(
+            f"it returns a {type(output).__name__} with {len(tables)} tensors that could be the logits; "
+            "wrap it in a module that returns only those"
+        )
+    return tables[0]
+
+
+def as_torch(x: Tensor) -> Tensor:
+    """A batch as the module takes it: images become NCHW."""
+    return x.permute(0, 3, 1, 2).contiguous() if x.ndim == 4 else x
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside `DataParallel`, `DistributedDataParallel` or `torch.compile`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+
+
+def private_copy(module: nn.Module) -> Logits:
+    """Copies a module to the CPU in float32, with its norms on their running statistics."""
+    gradients.refuse_hooks(module)
+    # Filling the memo keeps copies off the GPU, and reaches tensors that are plain attributes.
+    memo: dict[int, Any] = {}
+    try:
+        for part in module.modules():
+            for value in (*part._parameters.values(), *part._buffers.values(), *vars(part).values()):
+                if isinstance(value, Tensor):
+                    dtype = torch.float32 if value.is_floating_point() else value.dtype
+                    moved = value.detach().to("cpu", dtype, copy=True)
+                    memo[id(value)] = nn.Parameter(moved, False) if isinstance(value, nn.Parameter) else moved
+        net = copy.deepcopy(unwrapped(module), memo)
+    except Exception as error:  # The user's attributes can raise anything.
+        raise InputError(f"the module cannot be copied to the CPU: {first_line(error)}") from error
+    for part in list(net.modules()):
+        if isinstance(part, torch.jit.ScriptModule):
+            raise InputError("TorchScript cannot be imported; pass the module that it was made from")
+        for name, child in part.named_children():
+            part._modules[name] = unwrapped(child)
+        if getattr(part, "track_running_stats", False):
+            part.eval()
+    return Logits(net)
+
+
+def put_in_inference_mode(model: Logits, shape: Shape) -> None:
+    """Calls `eval`, but keeps on what was switched back on after an `eval`, as Monte Carlo dropout is."""
+    parts = list(model.net.modules())
+    kept = [child for part in parts if not part.training for child in part.modules() if child.training]
+    before = 0
+    if any(part.training for part in parts):
+        with contextlib.suppress(InputError):
+            before = _count_draws(model, shape)
+    model.eval()
+    for part in kept:
+        part.training = True
+    if _count_draws(model, shape) < before:
+        warnings.warn(
+            "the module is in training mode, and its dropout or noise is switched off for the evaluation; "
+            "call eval() on it, and then train() on any layer that should stay random",
+            EvaluationWarning,
+            stacklevel=2,
+        )
+
+
+def _count_draws(model: Logits, shape: Shape) -> int:
+    with randomness.recorded() as draws:
+        try_on(model, shape)
+    return len(draws)
+
+
+def try_on(model: Logits, shape: Shape) -> Tensor:
+    """The logits of two fixed examples."""
+    x = as_torch(torch.linspace(0, 100, 2 * torch.Size(shape).numel()).frac().reshape(2, *shape))
+    try:
+        logits: Tensor = model(x)
+    except Exception as error:  # The user's code can raise anything.
+        cause = error if isinstance(error, InputError) else first_line(error)
+        note = f" (input_shape={shape} is H, W, C)" if len(shape) == 3 else ""
+        raise InputError(f"the module fails on a batch of shape {tuple(x.shape)}{note}: {cause}") from error
+    return logits
+
+
+def fitting_shape(module: nn.Module, given: Shape) -> Shape:
+    """Finds the input shape for examples that may be HWC, CHW, or images without a channel axis."""
+    readings = [given := checked_shape(given)]
+    if len(given) in (2, 3):
+        readings.append((*given, 1) if len(given) == 2 else (*given[1:], given[0]))
+    model, fits, errors = private_copy(module).eval(), [], []
+    for shape in readings:
+        try:
+            with randomness.recorded():
+                fits.append((shape, try_on(model, shape)))
+        except InputError as error:
+            errors.append(error)
+    if not fits:
+        raise errors[0]
+    if len(given) == 3:
+        # A module that flattens its input takes either reading.
+        fits = [fit for fit in fits if fit[0][-1] <= _MOST_CHANNELS] or fits
+    if len(fits) > 1 and (len(given) == 3 or not torch.equal(fits[0][1], fits[1][1])):
+        raise InputError(
+            f"the module takes examples of shape {given} in two layouts; return "
+            "jostle.from_torch(module, input_shape=(H, W, C)) instead, and give the data as NHWC"
+        )
+    return fits[0][0]
