@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jostle.engine.errors import InputError
+from jostle.engine.errors import InputError, first_line
 
 CHUNK_BYTES = 2**26
 # Resizing and colour conversion leave pixels a few roundings outside [0, 1].
@@ -23,12 +23,14 @@ class Inputs:
         shape: The shape of one example as the model takes it.
         channels_first: Whether `array` is NCHW.
         bounds: The box that inputs are clipped to.
+        as_uint8: Whether `array` holds pixels from 0 to 255 in a wider integer type.
     """
 
     array: Any
     shape: tuple[int, ...]
     channels_first: bool = False
     bounds: tuple[np.ndarray, np.ndarray] | None = None
+    as_uint8: bool = False
 
     def __len__(self) -> int:
         return int(self.array.shape[0])
@@ -38,9 +40,8 @@ class Inputs:
         x = np.asarray(self.array[index])
         if self.channels_first:
             x = np.moveaxis(x, 1, -1)
-        return np.ascontiguousarray(x, np.uint8 if x.dtype == np.uint8 else np.float32).reshape(
-            -1, *self.shape
-        )
+        dtype = np.uint8 if self.as_uint8 or x.dtype == np.uint8 else np.float32
+        return np.ascontiguousarray(x, dtype).reshape(-1, *self.shape)
 
     def read(self, index: np.ndarray) -> np.ndarray:
         """Returns examples as the model is given them."""
@@ -52,6 +53,17 @@ class Inputs:
         rows = rows or max(CHUNK_BYTES // (4 * int(np.prod(self.shape))), 1)
         for start in range(0, len(self), rows):
             yield np.arange(start, min(start + rows, len(self)))
+
+    def holds_wide_pixels(self) -> bool:
+        """Whether these are images meant for [0, 1], in integers that span most of 0 to 255.
+
+        A table's counts, and images with a few grey levels, may be on any scale, so they never qualify.
+        """
+        unit_box = self.bounds is not None and np.all(self.bounds[0] == 0) and np.all(self.bounds[1] == 1)
+        if not unit_box or len(self.shape) < 2 or self.array.dtype.kind not in "iu":
+            return False
+        ends = [(x.min(), x.max()) for x in map(self.raw, self.chunks())]
+        return bool(np.min(ends) >= 0 and 127 < np.max(ends) <= 255)
 
     def check(self) -> None:
         """Refuses inputs that are not finite or lie outside the bounds."""
@@ -65,10 +77,16 @@ class Inputs:
             if not finite.all():
                 raise InputError(f"example {index[np.argmin(finite)]} holds NaN or infinity")
             if np.any(x < lower - slack[0]) or np.any(x > upper + slack[1]):
+                if len(self.shape) == 1:
+                    advice = "give the features' own bounds, or none; or scale them, and"
+                elif x.min() >= 0 and 127 < x.max() <= 255:
+                    advice = "divide pixels by 255 or pass them as uint8, and"
+                else:
+                    advice = "pass inputs as uint8 or within the bounds, and"
                 raise InputError(
                     f"the data ranges from {x.min():.4g} to {x.max():.4g}, outside the bounds "
-                    f"({np.min(lower):g}, {np.max(upper):g}); pass inputs as uint8 or within the bounds, "
-                    "and put mean and std normalisation inside the model"
+                    f"({np.min(lower):g}, {np.max(upper):g}); {advice} put mean and std normalisation "
+                    "inside the model"
                 )
 
     def fingerprint(self, labels: np.ndarray) -> str:
@@ -99,13 +117,26 @@ class Dataset:
         return len(self.labels)
 
 
+def to_numpy(values: Any, name: str) -> np.ndarray:
+    """Brings an array of any framework, or a list of its rows, to the host."""
+    if isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
+        values = [to_numpy(row, name) for row in values]
+    if hasattr(values, "detach"):
+        # A torch tensor may track gradients, sit on a GPU, or have a float type that NumPy lacks.
+        values = values.detach().cpu()
+        values = (values.float() if values.is_floating_point() else values).numpy()
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} must be an array with one row per example ({first_line(error)})") from None
+
+
 def as_array(x: Any) -> Any:
     """Returns inputs that NumPy indices can read, without loading an array that lives on disk."""
     if not isinstance(getattr(x, "dtype", None), np.dtype) or hasattr(x, "devices"):
-        try:
-            x = np.asarray(x)
-        except (ValueError, TypeError, RuntimeError):
-            raise InputError("x must be an array in host memory with one row per example") from None
+        if isinstance(x, Iterator) or hasattr(x, "batch_size"):
+            raise InputError("x is an iterable of batches, which bring their own labels; pass None as y")
+        x = to_numpy(x, "x")
     if not np.can_cast(x.dtype, np.float64, "same_kind"):
         raise InputError(f"x must hold real numbers, not {x.dtype}")
     if len(x.shape) == 0 or 0 in x.shape:
@@ -115,7 +146,7 @@ def as_array(x: Any) -> Any:
 
 def as_labels(name: str, labels: Any, examples: int, classes: int) -> np.ndarray:
     """Reads class numbers given as integers, whole floats, a column or one-hot rows."""
-    y = np.asarray(labels)
+    y = to_numpy(labels, name)
     if y.dtype.kind not in "biuf":
         raise InputError(f"{name} must be class numbers, not {y.dtype}")
     if y.ndim == 2 and y.shape[1] == 1:
