@@ -1,15 +1,20 @@
 """From the flags that every attacking command shares to the arguments of the engine."""
 
+import contextlib
+import dataclasses
+import re
 import shlex
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from absl import flags
 
 from jostle.engine.classifier import Classifier
-from jostle.engine.epsilons import parse_epsilons
+from jostle.engine.epsilons import parse_epsilons, parse_number
 from jostle.engine.errors import InputError
 from jostle.experiments import loading, options
 from jostle.experiments.datasets import sources
+from jostle.experiments.datasets.base import Hints
 from jostle.models.defences.catalogue import DEFENCES, defend
 
 _PASSED_ON = ("seed", "target", "eot", "draws", "batch_size", "precision")
@@ -36,16 +41,7 @@ def define(values: flags.FlagValues, draws: int) -> None:
 def read(values: flags.FlagValues) -> Arguments:
     options.require(values, "model", "data", "eps")
     eps, threat = parse_epsilons(values.eps), options.threat_from(values)
-    x, y, ids = sources.examples_from(values.data, values.examples)
-    if values.target is not None:
-        labels = y.reshape(len(y), -1)
-        others = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]) != values.target
-        if not others.any():
-            raise InputError(
-                f"--target={values.target} leaves nothing to attack: it is every example's label"
-            )
-        x, y, ids = x[others], y[others], ids[others]
-    model = loading.model_from(values.model)
+    model, (x, y, ids) = model_and_examples(values, values.target)
     keywords = {
         "model": defend(model, values.defence, eps[-1]) if values.defence else model,
         "x": x,
@@ -53,13 +49,74 @@ def read(values: flags.FlagValues) -> Arguments:
         "threat": threat,
         "eps": eps,
         "ids": ids,
-        "surrogate": loading.model_from(values.surrogate) if values.surrogate else None,
+        "surrogate": loading.model_from(values.surrogate, lambda: model.input_shape or x.shape[1:])
+        if values.surrogate
+        else None,
         **{name: values[name].value for name in _PASSED_ON},
     }
     return Arguments(keywords, model if values.defence else None)
+
+
+def model_and_examples(
+    values: flags.FlagValues, target: int | None = None
+) -> tuple[Classifier, sources.Examples]:
+    """Reads what the flags of `options.define_subject` name, and prints what was chosen for the user.
+
+    Args:
+        values: The flags.
+        target: A class whose examples to leave out.
+    """
+    hints = Hints(**{field.name: values[field.name].value for field in dataclasses.fields(Hints)})
+    selection = sources.Selection(values.data, values.examples, hints, _framing(values))
+    if values.sample is not None:
+        selection.sample(values.sample, values.sample_seed)
+    model = _model_for(values.model, selection.shapes)
+    examples = selection.examples(model, target)
+    for note in selection.notes:
+        print(f"data: {note}")
+    if selection.resizing is not None:
+        # As flags, the resizing reaches the command that a saved result records.
+        for name, value in selection.resizing._asdict().items():
+            if not values[name].present:
+                values[name].parse(str(value))
+    return model, examples
 
 
 def command_line(command: str, values: flags.FlagValues) -> str:
     """The command with the flags that were given, on the command line or in files, but for where to save."""
     given = [values[name] for name in values if values[name].present and name not in ("out", "overwrite")]
     return shlex.join(["jostle", command, *(flag.serialize() for flag in given)])
+
+
+def _framing(values: flags.FlagValues) -> sources.Framing:
+    shape = share = None
+    if values.image_shape is not None:
+        found = re.fullmatch(
+            r"([1-9]\d{0,4})[,x]([1-9]\d{0,4})(?:[,x]([13]))?", "".join(values.image_shape.split())
+        )
+        if found is None:
+            raise InputError(f"--image_shape must be H,W or H,W,C with C 1 or 3, not {values.image_shape!r}")
+        shape = tuple(int(size) for size in found.groups() if size)
+    if (
+        values.crop_share is not None
+        and not 0.01 <= (share := parse_number(values.crop_share, "--crop_share")) <= 1
+    ):
+        raise InputError(f"--crop_share must be from 0.01 to 1, such as 224/256, not {values.crop_share}")
+    return sources.Framing(shape, share, values.interpolation)
+
+
+def _model_for(spec: str, shapes: Callable[[], list[tuple[int, ...]]]) -> Classifier:
+    """Loads a model. One that has no shape of its own is offered each that the examples can have."""
+    untried: list[tuple[int, ...]] = []
+
+    def likeliest() -> tuple[int, ...]:
+        first, *untried[:] = shapes()
+        return first
+
+    try:
+        return loading.model_from(spec, likeliest)
+    except InputError:
+        if untried:
+            with contextlib.suppress(InputError):
+                return loading.model_from(spec, lambda: untried[0])
+        raise

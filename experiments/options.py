@@ -14,6 +14,7 @@ from jostle.engine.errors import InputError
 from jostle.engine.losses import LOSSES
 from jostle.engine.search.scheduler import PRECISIONS
 from jostle.engine.threats import THREATS, Threat
+from jostle.experiments.datasets.pictures import INTERPOLATIONS
 
 _ATTACK_FLAGS = (
     "budget",
@@ -74,8 +75,28 @@ def define_subject(values: flags.FlagValues) -> None:
     """The model, the examples and the threat."""
     define = Definer(values)
     define.text("model", None, "A folder from `jostle convert`, or file.py:function that returns a model.")
-    define.text("data", None, "An npz file with inputs `x` and labels `y`.")
+    define.text(
+        "data",
+        None,
+        "mnist, cifar10, cifar100 or tfds:NAME; a folder of images per class; an npz, npy or CSV file; "
+        "or the official files of MNIST or CIFAR.",
+    )
+    define.text("split", None, "Where the data has several, such as train. By default test, else validation.")
     define.text("examples", ":", "The examples to use, as START:STOP.")
+    define.count("sample", None, "Use this many of those, picked at random.")
+    define.count("sample_seed", 0, "Fixes that pick.")
+    define.text("labels", None, "For an npy or idx file of inputs, the file of their labels.")
+    define.text("label_column", None, "For CSV, if it is not named label, labels, class, target or y.")
+    define.listing("features", None, "For CSV, the model's columns in order. By default, all the others.")
+    define.text(
+        "classes",
+        None,
+        "For image folders and CSV, the model's classes in order: NAME,NAME,... or a file with one to a "
+        "line. For folders, also `sorted` or `numbers`.",
+    )
+    define.text("image_shape", None, "For image files, H,W or H,W,C, if the model does not say.")
+    define.text("crop_share", None, "Resize images, keeping this much of the shorter side, such as 224/256.")
+    define.choice("interpolation", None, INTERPOLATIONS, "Resize images so. The model's own, or bilinear.")
     define.choice("norm", "linf", list(THREATS), "The norm that limits the attacker.")
     define.text("eps", None, "Radii in input units, such as 2/255,4/255,8/255.")
     define.text("bounds", "0,1", "The range of valid inputs as LOWER,UPPER, or `none`.")

@@ -1,54 +1,210 @@
 """Data as the command line names it."""
 
+import dataclasses
+import pickle
 import re
-import zipfile
-import zlib
+import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jostle.engine.errors import InputError, first_line
+from jostle.engine import preflight
+from jostle.engine.classifier import Classifier, Resizing
+from jostle.engine.data import CHUNK_BYTES
+from jostle.engine.errors import EvaluationWarning, InputError, require_count
+from jostle.engine.spool import Spool
+from jostle.experiments.datasets import arrays, cifar, folders, official, pictures, prepared, tables
+from jostle.experiments.datasets.base import Hints, Source, open_unzipped
+from jostle.experiments.datasets.pictures import Pictures
 
-MAX_DATA_BYTES = 2**34
+_TAR_MARK = slice(257, 262)
+_SPREADSHEET = "is a spreadsheet; save it as 'CSV UTF-8'"
+_TENSORS = "is a PyTorch file; pass its tensors to jostle.evaluate, or save them with numpy.savez"
+_ADVICE = {
+    ".xlsx": _SPREADSHEET,
+    ".xls": _SPREADSHEET,
+    ".ods": _SPREADSHEET,
+    ".pt": _TENSORS,
+    ".pth": _TENSORS,
+}
 
 
 class Examples(NamedTuple):
-    x: np.ndarray
+    """`x` is an array, or a `Spool` where the examples stay on disk. `ids` are positions in the whole set."""
+
+    x: Any
     y: np.ndarray
     ids: np.ndarray
 
 
-def examples_from(path: str | Path, selection: str = ":") -> Examples:
-    """Reads the examples `START:STOP` of an npz file."""
-    bounds = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", selection)
-    if bounds is None:
-        raise InputError(f"--examples must be START:STOP, such as 0:1000, not {selection!r}")
-    x, y = _read_npz(Path(path).expanduser())
-    if not x.ndim or x.shape[:1] != y.shape[:1]:
-        raise InputError(
-            f"x and y in {path} must have one row per example, but have shapes {x.shape} and {y.shape}"
-        )
-    start, stop = int(bounds[1] or 0), int(bounds[2] or len(x))
-    if not start < stop <= len(x):
-        raise InputError(f"--examples={selection} does not pick from the {len(x)} examples in {path}")
-    return Examples(x[start:stop], y[start:stop], np.arange(start, stop))
+@dataclasses.dataclass(frozen=True)
+class Framing:
+    """How the user wants images decoded. What is None is left to the model."""
+
+    image_shape: tuple[int, ...] | None = None
+    crop_share: float | None = None
+    interpolation: str | None = None
 
 
-def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}")
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            assert archive.zip is not None
-            if not {"x", "y"} <= set(archive.files):
+class Selection:
+    """Some examples of a data set. Images are decoded last, when the model has said what it takes.
+
+    Attributes:
+        notes: What was chosen on the user's behalf, so far.
+        resizing: What `examples` applied.
+    """
+
+    def __init__(
+        self, spec: str | Path, span: str = ":", hints: Hints | None = None, framing: Framing | None = None
+    ) -> None:
+        ends = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", span)
+        if ends is None:
+            raise InputError(f"--examples must be START:STOP, such as 0:1000, not {span!r}")
+        self._source, self._framing = _open(spec, hints or Hints()), framing or Framing()
+        x, y = self._source.x, self._source.y
+        if not isinstance(x, Pictures):
+            if not x.ndim or x.shape[:1] != y.shape[:1]:
                 raise InputError(
-                    f"{path} needs arrays named x and y, but has {', '.join(archive.files[:6]) or 'none'}"
+                    f"inputs and labels in {spec} must have one row per example, "
+                    f"but have shapes {x.shape} and {y.shape}"
                 )
-            if sum(member.file_size for member in archive.zip.infolist()) > MAX_DATA_BYTES:
-                raise InputError(f"{path} unpacks to more than the limit of {MAX_DATA_BYTES // 2**30} GiB")
-            return np.asarray(archive["x"]), np.asarray(archive["y"])
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError) as error:
-        raise InputError(f"{path} is not a readable npz file: {first_line(error)}") from None
+            if self._framing != Framing():
+                raise InputError(f"--image_shape, --crop_share and --interpolation do not apply to {spec}")
+        start, stop = int(ends[1] or 0), int(ends[2] or len(y))
+        if not start < stop <= len(y):
+            raise InputError(f"--examples={span} does not pick from the {len(y)} examples in {spec}")
+        self._index = np.arange(start, stop)
+        self.notes = list(self._source.notes)
+        self.resizing: Resizing | None = None
+
+    def sample(self, count: int, seed: int) -> None:
+        """Keeps a random subset, in order. A smaller one with the same seed is part of a larger one."""
+        require_count("--sample", count, most=len(self._index))
+        require_count("--sample_seed", seed, least=0, most=2**32 - 1)
+        # NumPy keeps the stream of this generator the same in every release.
+        self._index = np.sort(np.random.RandomState(seed).permutation(self._index)[:count])
+
+    def shapes(self, model: Classifier | None = None) -> list[tuple[int, ...]]:
+        """Returns the shapes that one example can have, the likeliest first."""
+        x = self._source.x
+        if not isinstance(x, Pictures):
+            return [x.shape[1:]]
+        shape = self._framing.image_shape or _image_size(model) or x.size(int(self._index[0]))
+        # Colour comes first: a colour model may take grey by broadcasting, which would narrow the attack.
+        return [shape] if len(shape) == 3 else [(*shape, 3), (*shape, 1)]
+
+    def examples(self, model: Classifier | None = None, without_class: int | None = None) -> Examples:
+        """Reads the examples, as `model` takes them if they are images."""
+        source, index, y = self._source, self._index, self._source.y
+        shape, classes = self._fit(model) if model and isinstance(source.x, Pictures) else (None, None)
+        if source.numbering is not None:
+            numbers, note = source.numbering(classes)
+            y = numbers[y]
+            self.notes.append(note)
+        _warn_if_sorted(y, index)
+        if without_class is not None:
+            labels = y[index].reshape(len(index), -1)
+            index = index[(labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]) != without_class]
+            if not len(index):
+                raise InputError(
+                    f"--target={without_class} leaves nothing to attack: it is every example's label"
+                )
+        if not isinstance(source.x, Pictures):
+            return Examples(_take(source.x, index), y[index], index)
+        shape = shape or self.shapes()[0]
+        self.resizing = self._resizing(model, shape)
+        self.notes.append(pictures.describe(shape, self.resizing))
+        return Examples(source.x.decode(index, shape, self.resizing), y[index], index)
+
+    def _fit(self, model: Classifier) -> tuple[tuple[int, ...], int]:
+        """Returns the first shape of image that the model takes, and its number of classes."""
+        errors = []
+        for shape in self.shapes(model):
+            try:
+                inputs = preflight.fit(model, np.empty((0, *shape)))
+            except InputError as error:
+                errors.append(error)
+            else:
+                return shape, preflight.count_classes(model, inputs)
+        raise InputError(f"{errors[0]}; give the model's size of image as --image_shape=H,W")
+
+    def _resizing(self, model: Classifier | None, shape: tuple[int, ...]) -> Resizing | None:
+        own = model.resizing if model else None
+        given = {name: value for name in Resizing._fields if (value := getattr(self._framing, name))}
+        if given:
+            return (own or Resizing())._replace(**given)
+        # Images that all have the model's size have been through its transform already.
+        sizes = map(self._source.x.size, self._index.tolist())
+        return own if own and any(size != shape[:2] for size in sizes) else None
+
+
+def examples_from(spec: str | Path, selection: str = ":", split: str | None = None) -> Examples:
+    """Reads the examples `START:STOP` of anything that `--data` takes, where no other flag is needed."""
+    return Selection(spec, selection, Hints(split=split)).examples()
+
+
+def _open(spec: str | Path, hints: Hints) -> Source:
+    path = Path(spec).expanduser()
+    if isinstance(spec, str) and not path.is_file():
+        if spec.startswith("tfds:"):
+            return prepared.read_tfds(spec.removeprefix("tfds:"), hints)
+        # Other spellings give way to a folder, since torchvision calls its own MNIST.
+        if (name := spec if path.is_dir() else spec.lower().replace("-", "")) in official.HOSTS:
+            return official.download(name, hints)
+    if path.is_dir():
+        return official.read_folder(path, hints) or folders.read_images(path, hints)
+    with open_unzipped(path, "data file") as file:
+        start = file.read(_TAR_MARK.stop)
+    suffix = path.suffix.lower()
+    if suffix in _ADVICE:
+        raise InputError(f"{path} {_ADVICE[suffix]}")
+    # A binary batch has no header, so it can start like any other format.
+    if suffix == ".bin" and path.name in cifar.BATCH_NAMES:
+        return cifar.read_batch(path, hints)
+    if start.startswith((arrays.NPY_START, arrays.IDX_START)):
+        return arrays.read_pair(path, hints)
+    if start.startswith(b"PK\x03\x04") or suffix == ".npz":
+        return arrays.read_npz(path, hints)
+    if start[_TAR_MARK] == b"ustar":
+        return cifar.read_archive(path, hints)
+    if start.startswith(pickle.PROTO) or path.name in cifar.BATCH_NAMES:
+        return cifar.read_batch(path, hints)
+    if suffix in (".csv", ".tsv", ".txt"):
+        return tables.read_csv(path, hints)
+    raise InputError(f"{path} is not a readable npz, npy, CSV, idx or CIFAR file")
+
+
+def _image_size(model: Classifier | None) -> tuple[int, ...] | None:
+    """Returns the height and width that a model declares, whichever side its channels are on."""
+    shape = tuple(model.input_shape or ()) if model else ()
+    if len(shape) == 3:
+        return shape[:2] if shape[2] in (1, 3) else shape[1:]
+    return shape if len(shape) == 2 else None
+
+
+def _take(x: np.ndarray, index: np.ndarray) -> Any:
+    """Picks rows, and leaves those of a memory map on the disk."""
+    if index[-1] - index[0] == len(index) - 1:
+        return x[index[0] : index[-1] + 1]
+    if not isinstance(x, np.memmap):
+        return x[index]
+    spool = Spool(x.shape[1:], x.dtype)
+    spool.require_room(len(index))
+    for part in np.array_split(index, 1 + len(index) * x[0].nbytes // CHUNK_BYTES):
+        spool.extend(x[part])
+    return spool
+
+
+def _warn_if_sorted(y: np.ndarray, index: np.ndarray) -> None:
+    """Warns of a range that misses classes because the data lists them one after another."""
+    if y.ndim != 1 or not 1 < len(index) == index[-1] - index[0] + 1 < len(y):
+        return
+    classes, chosen = len(np.unique(y)), len(np.unique(y[index]))
+    if chosen < classes == np.count_nonzero(y[1:] != y[:-1]) + 1:
+        warnings.warn(
+            f"the data is sorted by class, so --examples picks {chosen} of its {classes} classes; "
+            f"--sample={len(index)} picks at random",
+            EvaluationWarning,
+            stacklevel=3,
+        )

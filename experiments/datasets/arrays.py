@@ -1,0 +1,93 @@
+"""Arrays in NumPy's npz and npy files, and in the idx files of MNIST and its kin."""
+
+import math
+import re
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from jostle.engine.batches import usual_keys
+from jostle.engine.errors import InputError
+from jostle.experiments.datasets.base import (
+    SPLITS,
+    Hints,
+    Source,
+    choose_split,
+    open_unzipped,
+    reading,
+    require_size,
+    some,
+)
+
+NPY_START, IDX_START = b"\x93NUMPY", b"\0\0\x08"
+_SPLIT_IN_KEY = re.compile(rf"^({'|'.join(SPLITS)})[_-]?|[_-]?({'|'.join(SPLITS)})$", re.IGNORECASE)
+
+
+def read_npz(path: Path, hints: Hints) -> Source:
+    with (
+        reading(path, "npz file"),
+        path.open("rb") as file,
+        np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
+    ):
+        pairs = _pairs_by_split(archive.files)
+        if not pairs:
+            raise InputError(
+                f"{path} needs one pair of arrays such as x and y, images and labels, or x_test and y_test, "
+                f"but has {some(archive.files)}"
+            )
+        hints.only(path, *["split"] * (pairs.keys() != {""}))
+        plain = "" in pairs and hints.split is None
+        keys = pairs["" if plain else choose_split(pairs.keys() - {""}, hints.split, path)]
+        assert archive.zip is not None
+        members = [each for each in archive.zip.infolist() if each.filename.removesuffix(".npy") in keys]
+        require_size(sum(member.file_size for member in members), path)
+        notes = () if keys == ("x", "y") else (f"inputs from the array {keys[0]}, and labels from {keys[1]}",)
+        return Source(np.asarray(archive[keys[0]]), np.asarray(archive[keys[1]]), notes)
+
+
+def read_pair(path: Path, hints: Hints) -> Source:
+    """Reads an npy or idx file of inputs, with the labels in a second file."""
+    hints.only(path, "labels")
+    x = _read_array(path)
+    if hints.labels is not None:
+        return Source(x, np.array(_read_array(Path(hints.labels).expanduser())))
+    name = re.sub(r"images([-.])idx3", r"labels\1idx1", path.name).removesuffix(".gz")
+    if name == path.name.removesuffix(".gz"):
+        raise InputError(f"{path} holds one array; give the inputs as --data, and their labels as --labels")
+    packed = path.with_name(f"{name}.gz")
+    return Source(x, _read_array(packed if packed.exists() else path.with_name(name)))
+
+
+def _pairs_by_split(keys: list[str]) -> dict[str, tuple[str, str]]:
+    """Finds the keys of inputs and labels for each split that the keys name, and for none as ""."""
+    groups: dict[str, dict[str, str]] = {}
+    for key in keys:
+        found = _SPLIT_IN_KEY.search(key)
+        split = (found[1] or found[2]).lower() if found else ""
+        groups.setdefault(split, {})[_SPLIT_IN_KEY.sub("", key)] = key
+    return {
+        split: (group[pair[0]], group[pair[1]])
+        for split, group in groups.items()
+        if (pair := usual_keys(group))
+    }
+
+
+def _read_array(path: Path) -> np.ndarray:
+    with open_unzipped(path, "npy or idx file") as file:
+        start = file.read(4)
+        if start == NPY_START[:4]:
+            mapped: np.ndarray = np.load(path, mmap_mode="r", allow_pickle=False)
+            return mapped
+        if len(start) < 4 or not start.startswith(IDX_START):
+            raise InputError(f"{path} is neither an npy file nor an idx file of bytes")
+        sizes = file.read(4 * start[3])
+        if len(sizes) < 4 * start[3]:
+            raise EOFError("it ends in its header")
+        shape = struct.unpack(f">{start[3]}I", sizes)
+        require_size(size := math.prod(shape), path)
+        # Asking for one byte more finds a surplus, and makes gzip compare its checksum.
+        content = file.read(size + 1)
+        if len(content) != size:
+            raise ValueError(f"its length does not fit the shape {shape} in its header")
+        return np.frombuffer(content, np.uint8).reshape(shape)

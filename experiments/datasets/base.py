@@ -1,0 +1,132 @@
+"""What the readers of data share."""
+
+import contextlib
+import dataclasses
+import gzip
+import io
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jostle.engine.errors import InputError, first_line
+
+MAX_DATA_BYTES = 2**34
+SPLITS = ("test", "validation", "val", "valid", "train")
+"""The usual names. The first that exists is the default, but the last has to be asked for."""
+_DAMAGE = (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """What the files cannot say for themselves. Each field is the flag of that name."""
+
+    split: str | None = None
+    labels: str | None = None
+    label_column: str | None = None
+    features: Sequence[str] | None = None
+    classes: str | None = None
+
+    def only(self, source: object, *names: str) -> None:
+        """Refuses a hint that the reader of `source` would ignore."""
+        for name, value in vars(self).items():
+            if value is not None and name not in names:
+                raise InputError(f"--{name} does not apply to {source}")
+
+    def class_numbers(self) -> dict[str, int]:
+        """Reads `classes` as names with commas between, or as a file with a name on each line."""
+        assert self.classes is not None
+        if "," in self.classes and not self.classes.endswith(".txt"):
+            lines = self.classes.split(",")
+        else:
+            with open_text(Path(self.classes).expanduser()) as file:
+                lines = file.read().rstrip().splitlines()
+        names = [line.strip() for line in lines]
+        if "" in names or len(set(names)) < len(names):
+            raise InputError(f"--classes={self.classes} has an empty name, or the same name twice")
+        return {name: number for number, name in enumerate(names)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A whole data set, opened.
+
+    Attributes:
+        x: An array, or `Pictures` that have yet to be decoded.
+        y: The labels.
+        notes: What was chosen on the user's behalf.
+        numbering: Where `y` only tells classes apart: takes the model's number of classes, if there is a
+            model, and gives the class for each value of `y`, with a note.
+    """
+
+    x: Any
+    y: np.ndarray
+    notes: tuple[str, ...] = ()
+    numbering: Callable[[int | None], tuple[np.ndarray, str]] | None = None
+
+
+def choose_split(available: Collection[str], wanted: str | None, source: object) -> str:
+    """Returns the split that was asked for, or else the one that is meant for testing."""
+    by_lower_case = {name.lower(): name for name in available}
+    for name in [wanted.lower()] if wanted else SPLITS[:-1]:
+        if name in by_lower_case:
+            return by_lower_case[name]
+    choices = " or ".join(f"--split={name}" for name in sorted(available))
+    raise InputError(f"{source} has no {wanted or 'test'} split; give {choices}")
+
+
+def require_size(size: int, source: object, limit: int = MAX_DATA_BYTES) -> None:
+    if size > limit:
+        raise InputError(f"{source} holds more than the limit of {limit // 2**30} GiB")
+
+
+def require_file(path: Path) -> None:
+    """Refuses what is missing, and what a failed download leaves in place of a file."""
+    if not path.is_file():
+        raise InputError(f"there is no file {path}")
+    with path.open("rb") as file:
+        start = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
+    if start.startswith(b"<") and (b"<html" in start or b"<!doctype" in start):
+        raise InputError(f"{path} is an HTML page, not the data; download it again")
+
+
+@contextlib.contextmanager
+def reading(source: object, kind: str) -> Iterator[None]:
+    """Turns the ways in which a damaged file fails into one line."""
+    try:
+        yield
+    except (InputError, PermissionError):
+        raise
+    except _DAMAGE as error:
+        raise InputError(f"{source} is truncated, or is not a readable {kind}: {first_line(error)}") from None
+
+
+@contextlib.contextmanager
+def open_unzipped(path: Path, kind: str) -> Iterator[io.BufferedIOBase]:
+    """Opens a file, through gzip if it is packed. Browsers unpack some downloads and keep their names."""
+    require_file(path)
+    with reading(path, kind), path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    require_file(path)
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise InputError(f"{path} must be saved as UTF-8 (in a spreadsheet, as 'CSV UTF-8')") from None
+
+
+def some(names: Collection[str], most: int = 6) -> str:
+    """Lists the first few names for a message."""
+    return ", ".join([*list(names)[:most], *["..."] * (len(names) > most)]) or "none"

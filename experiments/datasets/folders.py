@@ -1,0 +1,108 @@
+"""Images in a folder per class, in the order of torchvision's ImageFolder."""
+
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+
+from jostle.engine.errors import InputError
+from jostle.experiments.datasets.base import SPLITS, Hints, Source, choose_split, some
+from jostle.experiments.datasets.pictures import Pictures
+
+_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+_LITTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+
+
+def read_images(folder: Path, hints: Hints) -> Source:
+    """Lists the images, and opens none."""
+    names, notes = _listing(folder)[0], []
+    splits = [name for name in names if name.lower() in SPLITS]
+    # One such name among others is a class: CIFAR-100 has trains.
+    if len(splits) > 1 or (splits and splits == names):
+        hints.only(folder, "split", "classes")
+        folder /= choose_split(splits, hints.split, folder)
+        notes.append(f"images from {folder}")
+    else:
+        hints.only(folder, "classes")
+    names, others = _listing(folder)
+    files: list[str] = []
+    counts = []
+    for name in names:
+        within = _files_under(folder / name)
+        images = [file for file in within if file.lower().endswith(_SUFFIXES)]
+        others += [file for file in within if not file.lower().endswith(_SUFFIXES)]
+        files += images
+        counts.append(len(images))
+    if not files:
+        raise InputError(f"{folder} holds no images in a folder per class, and no files of MNIST or CIFAR")
+    if others:
+        notes.append(
+            f"left out, as not images in a class's folder: {len(others):,} files ({some(others, 2)})"
+        )
+    return Source(
+        Pictures(len(files), lambda position: Path(files[position]), files.__getitem__),
+        np.repeat(np.arange(len(names)), counts),
+        tuple(notes),
+        functools.partial(_number_classes, folder, names, hints),
+    )
+
+
+def _listing(folder: Path) -> tuple[list[str], list[str]]:
+    """Returns the names of the subfolders and the paths of the files, sorted, without hidden ones."""
+    with os.scandir(folder) as found:
+        entries = [entry for entry in found if not entry.name.startswith(".") and entry.name not in _LITTER]
+    return (
+        sorted(entry.name for entry in entries if entry.is_dir()),
+        sorted(entry.path for entry in entries if not entry.is_dir()),
+    )
+
+
+def _files_under(folder: Path) -> list[str]:
+    by_folder, waiting, seen = {}, [folder], set()
+    while waiting:
+        if (real := (place := waiting.pop()).resolve()) in seen:
+            raise InputError(f"{place} is a second way into {real}, so its images would count twice")
+        seen.add(real)
+        subfolders, by_folder[str(place)] = _listing(place)
+        waiting += [place / name for name in subfolders]
+    return [file for place in sorted(by_folder) for file in by_folder[place]]
+
+
+def _number_classes(
+    folder: Path, names: list[str], hints: Hints, classes: int | None
+) -> tuple[np.ndarray, str]:
+    """Gives each subfolder its class, for a model with that many."""
+    numbers = [int(name) for name in names] if all(name.isdecimal() for name in names) else None
+    rule = hints.classes or _plain_rule(folder, len(names), numbers, classes or len(names))
+    if rule == "sorted":
+        return np.arange(len(names)), f"classes 0 to {len(names) - 1} are the sorted folders {some(names)}"
+    if rule == "numbers":
+        if numbers is None:
+            raise InputError(f"--classes=numbers needs folders named by numbers, not {some(names)}")
+        return np.array(numbers), "each folder's name is its class number"
+    listed = hints.class_numbers()
+    if unknown := [name for name in names if name not in listed]:
+        raise InputError(f"--classes does not list {some(unknown)}, found in {folder}")
+    if classes not in (None, len(listed)):
+        raise InputError(f"--classes lists {len(listed)} classes, but the model has {classes}")
+    return np.array([listed[name] for name in names]), "classes in the order of --classes"
+
+
+def _plain_rule(folder: Path, count: int, numbers: list[int] | None, classes: int) -> str:
+    """Returns the numbering on which all the usual loaders agree, or asks for one."""
+    if count == classes and (numbers is None or numbers == sorted(numbers)):
+        return "sorted"
+    if numbers is not None and min(numbers) == 0 and max(numbers) < classes <= 10:
+        return "numbers"
+    if count == classes:
+        raise InputError(
+            f"the folders in {folder} are named by numbers, which sort otherwise as text (10 before 2); give "
+            "--classes=numbers if they are the classes, or --classes=sorted for the order of ImageFolder"
+        )
+    raise InputError(
+        f"{folder} has {count} class folders, but the model has {classes} classes; give --classes=FILE, with "
+        "the name of each of the model's classes on a line"
+        + ", or --classes=numbers if the names are the classes"
+        * (numbers is not None)
+    )

@@ -1,0 +1,135 @@
+"""Encoded images, brought to one size as torchvision and timm do for evaluation."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import io
+import math
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from jostle.engine.classifier import Resizing
+from jostle.engine.errors import InputError, first_line
+from jostle.engine.spool import Spool
+from jostle.experiments.datasets.base import require_file
+
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+MAX_PIXELS = 2**27
+_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
+_MAX_THREADS = 8
+_AT_ONCE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Pictures:
+    """Images of any size and colour mode.
+
+    Attributes:
+        count: How many there are.
+        file: Gives the one at a position. It is called from several threads.
+        name: What messages call the one at a position.
+    """
+
+    count: int
+    file: Callable[[int], Path | io.BytesIO]
+    name: Callable[[int], str]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def size(self, position: int) -> tuple[int, int]:
+        """Returns the height and width, from the header alone."""
+        with self._open(position) as image:
+            return image.height, image.width
+
+    def decode(self, index: np.ndarray, shape: tuple[int, ...], resizing: Resizing | None) -> Spool:
+        """Decodes each image once, since attacks read an example many times.
+
+        Args:
+            index: Positions.
+            shape: Height, width, and 1 or 3 channels.
+            resizing: None if every image must have that size already.
+        """
+
+        def one(position: int) -> np.ndarray:
+            with self._open(position) as image:
+                if resizing is None and (image.height, image.width) != shape[:2]:
+                    raise InputError(
+                        f"{self.name(position)} is {image.height}x{image.width}, not {shape[0]}x{shape[1]}, "
+                        "and the model does not say how to resize; give --crop_share (1 keeps the whole "
+                        "shorter side; ImageNet models mostly use 224/256), and --image_shape if need be"
+                    )
+                pixels = _in_8_bits(image).convert("RGB" if shape[2] == 3 else "L")
+                if resizing is not None:
+                    pixels = _resize(pixels, shape[0], shape[1], resizing)
+                return np.asarray(pixels).reshape(shape)
+
+        spool = Spool(shape, np.dtype(np.uint8))
+        spool.require_room(len(index))
+        with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+            for start in range(0, len(index), _AT_ONCE):
+                spool.extend(np.stack(list(threads.map(one, index[start : start + _AT_ONCE].tolist()))))
+        return spool
+
+    @contextlib.contextmanager
+    def _open(self, position: int) -> Iterator[Image.Image]:
+        file = self.file(position)
+        try:
+            with Image.open(file, formats=_FORMATS) as image:
+                _require_pixels(*image.size)
+                yield image
+        except InputError:
+            raise
+        except UnidentifiedImageError:
+            if isinstance(file, Path):
+                require_file(file)
+            raise InputError(f"{self.name(position)} is not an image in {', '.join(_FORMATS)}") from None
+        except Exception as error:  # Pillow's decoders fail in many ways.
+            raise InputError(f"cannot read {self.name(position)}: {first_line(error)}") from None
+
+
+def describe(shape: tuple[int, ...], resizing: Resizing | None) -> str:
+    """Says what `Pictures.decode` does with these arguments."""
+    size, colour = f"{shape[0]}x{shape[1]}", "RGB" if shape[2] == 3 else "grey"
+    if resizing is None:
+        return f"{colour} images of {size}, not resized"
+    height, width = _cover(shape[0], shape[1], resizing)
+    return f"{colour} images, scaled to cover {height}x{width} ({resizing.interpolation}), centre {size} kept"
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        return Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
+    # Transparency is dropped either way, but Pillow warns about that of a palette.
+    return image.convert("RGBA") if image.mode == "P" else image
+
+
+def _cover(height: int, width: int, resizing: Resizing) -> tuple[int, int]:
+    # The small addition keeps a share such as 224/232 from giving 231.
+    return math.floor(height / resizing.crop_share + 1e-9), math.floor(width / resizing.crop_share + 1e-9)
+
+
+def _resize(image: Image.Image, height: int, width: int, resizing: Resizing) -> Image.Image:
+    """Scales and crops with the roundings of timm, which are torchvision's for a square."""
+    least_height, least_width = _cover(height, width, resizing)
+    if height == width:
+        scaled = [least_width * side // min(image.size) for side in image.size]
+    else:
+        ratio = min(image.height / least_height, image.width / least_width)
+        scaled = [round(side / ratio) for side in image.size]
+    _require_pixels(*scaled)
+    left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
+    image = image.resize((scaled[0], scaled[1]), Image.Resampling[resizing.interpolation.upper()])
+    return image.crop((left, top, left + width, top + height))
+
+
+def _require_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"at {height}x{width} it passes the limit of {MAX_PIXELS:,} pixels")
