@@ -1,7 +1,7 @@
 """jostle convert SOURCE [--arch=NAME] [--activation=... --mean=... --std=...] --out=FOLDER
 
 Writes a model folder that holds its own input normalisation. SOURCE is a checkpoint (PyTorch, safetensors,
-npz or Orbax), or hf:NAME for a timm model on the Hugging Face Hub.
+npz or Orbax), hf:NAME for a timm model on the Hugging Face Hub, or file.py:function for any PyTorch module.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from absl import flags
 
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
-from jostle.experiments import options
+from jostle.experiments import loading, options
 from jostle.models.checkpoints import read_checkpoint
 from jostle.models.conversion import ARCHITECTURES, Facts, convert, recognise, robustbench
 from jostle.models.conversion.facts import CHOICES
@@ -24,6 +24,7 @@ _PURPOSES = {
     "stem": "For torchvision's keys: stride 2 and max pooling, neither, the pooling alone, the stride alone.",
     "padding": "Under a stride: as in PyTorch, or as in Flax.",
 }
+_TOLD = (*CHOICES, "heads", "norm_eps")
 # The arguments that hold sizes rather than choices.
 _SIZES = {"input_shape", "stem", "stages", "widths", "classes"}
 
@@ -61,9 +62,15 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     if source.startswith("hf:"):
         _refuse(values, source, "arch", "key")
         model = hub_model(source.removeprefix("hf:"), facts)
+    elif loading.python_source(source) or source.endswith(".py"):
+        _refuse(values, source, "arch", "key", *_TOLD)
+        model = _normalised(loading.stored_from_python(source, facts.input_shape), facts)
+        model = dataclasses.replace(model, origin=Path(source).name)
     else:
         model, notes = _from_checkpoint(source, values.arch, values.key, facts)
-    dataclasses.replace(model, clean_accuracy=accuracy).save(Path(values.out).expanduser(), values.overwrite)
+    if accuracy is not None:
+        model = dataclasses.replace(model, clean_accuracy=accuracy)
+    model.save(Path(values.out).expanduser(), values.overwrite)
 
     print(f"wrote {values.out}: {model.origin} on inputs of shape {tuple(model.config['input_shape'])}")
     if model.family in ("residual", "vit"):
@@ -71,7 +78,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         notes.append(f"blocks x width: {robustbench.size_of(model)}; {model.config['classes']} classes")
         notes.append(f"built with {', '.join(choices)}")
     raw = (model.mean, model.std) == ((0,), (1,))
-    notes.append("normalisation: " + ("none" if raw else f"mean {model.mean}, std {model.std}"))
+    notes.append("normalisation: " + ("none added" if raw else f"mean {model.mean}, std {model.std}"))
     print(*notes, sep="\n")
     return 0
 
@@ -84,12 +91,20 @@ def _facts(values: flags.FlagValues) -> Facts:
         for name in ("mean", "std")
     )
     shape = tuple(map(int, values.input_shape or ())) or None
-    return Facts(shape, mean, std, **{name: values[name].value for name in (*CHOICES, "heads", "norm_eps")})
+    return Facts(shape, mean, std, **{name: values[name].value for name in _TOLD})
 
 
 def _refuse(values: flags.FlagValues, source: str, *names: str) -> None:
     if given := [name for name in names if values[name].present]:
         raise InputError(f"--{given[0]} is for checkpoints, and does not apply to {source}")
+
+
+def _normalised(model: StoredModel, facts: Facts) -> StoredModel:
+    if facts.mean is None or facts.std is None:
+        return model
+    if (model.mean, model.std) != ((0,), (1,)):
+        raise InputError(f"the model already subtracts mean {model.mean}, so leave out --mean and --std")
+    return dataclasses.replace(model, mean=facts.mean, std=facts.std)
 
 
 def _from_checkpoint(

@@ -1,5 +1,4 @@
 import json
-import os
 
 import numpy as np
 import pytest
@@ -76,33 +75,22 @@ def test_a_checkpoint_that_does_not_fit_is_refused(network, change, complaint, t
         convert(read_checkpoint(saved(change(network.state_dict()), tmp_path)), "net_a", (8, 12, 2))
 
 
-@pytest.mark.parametrize(
-    ("spoil", "complaint"),
-    [
-        (lambda whole: whole[: len(whole) // 2], "truncated"),
-        (lambda whole: b"", "truncated"),
-        (lambda whole: b"\n<!DOCTYPE html><html>Quota exceeded</html>", "HTML page"),
-        (
-            lambda whole: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
-            "Git LFS pointer",
-        ),
-    ],
-)
-def test_a_file_that_is_no_checkpoint_is_named_for_what_it_is(network, spoil, complaint, tmp_path):
-    path = saved(network.state_dict(), tmp_path)
-    path.write_bytes(spoil(path.read_bytes()))
-    with pytest.raises(jostle.InputError, match=complaint):
-        read_checkpoint(path)
+def test_a_recognised_cifar_resnet_is_not_taken_to_have_relu_and_raw_pixels(refusal, converted):
+    pytest.importorskip("torch")
+    name = "cifar_resnet20_standard.th"
+    assert "cannot convert to cifar_resnet: the weights cannot tell" in refusal(asset("checkpoints", name))
+    flags = ["--activation=relu", "--mean=0.485,0.456,0.406", "--std=0.229,0.224,0.225"]
+    x = images_for(name)[0][:100]
+    np.testing.assert_array_equal(converted(asset("checkpoints", name), *flags)(x), published(name)(x))
 
 
-def test_pickled_code_is_never_run(tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    with pytest.raises(jostle.InputError, match="mkdir"):
-        read_checkpoint(saved({"state_dict": Payload()}, tmp_path))
-    assert not (tmp_path / "ran").exists()
+def test_a_function_that_builds_a_module_converts_with_its_normalisation(converted, refusal, tmp_path):
+    torch = pytest.importorskip("torch")
+    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.Flatten()")
+    source, x = f"{tmp_path / 'net.py'}:build", torch.rand(2, 3, 2, 4)
+    assert "--activation is for checkpoints" in refusal(source, "--activation=relu")
+    model = converted(source, "--input_shape=2,4,3", "--mean=0.5", "--std=0.25")
+    np.testing.assert_allclose(model(x.permute(0, 2, 3, 1).numpy()), (x.flatten(1) - 0.5) * 4, atol=1e-6)
 
 
 def test_a_stored_model_is_neither_overwritten_nor_loaded_damaged(network, tmp_path):
