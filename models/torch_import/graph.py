@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jostle.engine import programs
 from jostle.engine.errors import InputError, first_line
 from jostle.models.torch_import.operations import layers, pointwise, reductions, sampling, shapes
 from jostle.models.torch_import.tensors import Tensor, channels_last
@@ -25,9 +26,9 @@ COTANGENT, CUSTOM_BACKWARD = "cotangent", "custom_backward"
 `gradients` from the node `cotangent`. The nodes in between run only then."""
 OPERATIONS = pointwise.OPERATIONS | shapes.OPERATIONS | reductions.OPERATIONS | layers.OPERATIONS
 NAMES = {*OPERATIONS, *sampling.OPERATIONS, COTANGENT, CUSTOM_BACKWARD}
-DTYPES = ("bool", "uint8", "int8", "int16", "int32", "float16", "bfloat16", "float32")
+DTYPES = ("bool", "uint8", "int8", "int16", "int32", "float16", "bfloat16", "float32", "complex64")
 MAX_NODES = 20_000
-MAX_TENSOR, MAX_VALUES = 2**30, 2**34
+MAX_TENSOR, MAX_VALUES = 2**30, 2**36
 """For one example: the values in one tensor, and in all of them."""
 
 
@@ -99,12 +100,25 @@ class Graph:
     def check(self, weights: Mapping[str, Any]) -> None:
         """Refuses a graph that does not run on one example, or is too large. Computes nothing."""
         x = jax.ShapeDtypeStruct((1, *self.input_shape), jnp.float32)
-        jax.eval_shape(self, weights, x, jax.random.key(0))
+
+        def total(x: Array, weights: Mapping[str, Array]) -> Array:
+            return self(weights, x, jax.random.key(0)).sum()
+
+        has_backward = any(node.op == CUSTOM_BACKWARD for node in self.nodes)
+        program = jax.make_jaxpr(jax.grad(total) if has_backward else total)(x, weights)
+        results: list[Any] = [name for step in programs.equations(program.jaxpr) for name in step.outvars]
+        sizes = [name.aval.size for name in results]
+        if max(sizes) > MAX_TENSOR or sum(sizes) > MAX_VALUES:
+            raise InputError(
+                f"for one example, the graph computes {max(sizes):,} values in a tensor and {sum(sizes):,} "
+                f"in all; the limits are {MAX_TENSOR:,} and {MAX_VALUES:,}"
+            )
 
     def __call__(self, weights: Mapping[str, Array], x: Array, key: Array | None = None) -> Array:
         """The logits of a batch."""
         count = itertools.count()
-        return self.run(weights, x, lambda sampler: sampler(jax.random.fold_in(key, next(count))))  # type: ignore[arg-type]
+        base: Any = key
+        return self.run(weights, x, lambda sampler: sampler(jax.random.fold_in(base, next(count))))
 
     def run(self, weights: Mapping[str, Array], x: Array, draw: sampling.Draw) -> Array:
         """The logits of a batch, with random numbers from `draw`."""
@@ -135,7 +149,6 @@ class _Run:
     values: dict[str, Any]
     batch: int
     draw: sampling.Draw | None
-    size: int = 0
     deferred: dict[str, Node] = dataclasses.field(default_factory=dict)
 
     def through(self, nodes: Sequence[Node]) -> dict[str, Any]:
@@ -164,13 +177,6 @@ class _Run:
             result = OPERATIONS[node.op](*args, **options)
         if node.dtype and (result.array.dtype != node.dtype or result.array.weak_type):
             result = result.holding(lax.convert_element_type(result.array, jnp.dtype(node.dtype)))
-        size = sum(array.size for array in jax.tree.leaves(result))
-        self.size += size
-        if size > MAX_TENSOR * self.batch or self.size > MAX_VALUES * self.batch:
-            raise InputError(
-                f"at {node.name}, the graph passes the limit of {MAX_TENSOR:,} values in a tensor, "
-                f"or {MAX_VALUES:,} in all, for one example"
-            )
         return result
 
     def _read(self, value: Any) -> Any:
@@ -186,12 +192,10 @@ class _Run:
         return value
 
     def _with_backward(self, value: Any, cotangent: Any, inputs: list[Any], gradients: list[Any]) -> Any:
-        wanted, nodes = set(_references(gradients)), list[Node]()
-        for node in reversed(self.deferred.values()):
-            if node.name in wanted and node.op != COTANGENT:
-                wanted.update(node.reads)
-                nodes.insert(0, node)
-        saved = {name: self.values[name] for name in wanted if name not in self.deferred}
+        nodes = [node for node in self.deferred.values() if node.op != COTANGENT]
+        read = itertools.chain(_references(gradients), *(node.reads for node in nodes))
+        saved = {name: self.values[name] for name in read if name not in self.deferred}
+        self.deferred.clear()
         result, sources = self._read(value), self._read(inputs)
         orders, batch = [source.order for source in sources], self.batch
 
@@ -206,6 +210,4 @@ class _Run:
             return result
 
         custom.defvjp(lambda result, sources, saved: (result, saved), backward)
-        # Traced now, so that its faults and its sizes are found with those of the forward pass.
-        jax.eval_shape(backward, saved, result)
         return custom(result, [source.array for source in sources], saved)

@@ -24,15 +24,14 @@ class Logits(nn.Module):
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
         self.net = net
-        self.exporting = False
 
     def forward(self, x: Tensor) -> Tensor:
-        with gradients.kept() if self.exporting else contextlib.nullcontext():
-            # The clone lets a module work on its input in place.
-            logits = _logits(self.net(x.clone()))
-        if not self.exporting and len(x) > 1 and (logits.shape[:1] != x.shape[:1] or not _is_table(logits)):
-            raise InputError(f"it gives shape {tuple(logits.shape)} for {len(x)} examples, not logits")
-        return logits.reshape(x.shape[0], -1).float()
+        # The clone lets a module work on its input in place.
+        logits, batch = _logits(self.net(x.clone())), x.shape[0]
+        # During export the batch size is a symbol, which a comparison would fix.
+        if type(batch) is int and batch > 1 and (logits.shape[:1] != (batch,) or not _is_table(logits)):
+            raise InputError(f"it gives shape {tuple(logits.shape)} for {batch} examples, not logits")
+        return logits.reshape(batch, -1).float()
 
 
 def _is_table(value: Tensor) -> bool:
@@ -69,7 +68,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def private_copy(module: nn.Module) -> Logits:
-    """Copies a module to the CPU in float32, with its norms on their running statistics."""
+    """Copies a module to the CPU, in float32."""
     gradients.refuse_hooks(module)
     # Filling the memo keeps copies off the GPU, and reaches tensors that are plain attributes.
     memo: dict[int, Any] = {}
@@ -88,15 +87,18 @@ def private_copy(module: nn.Module) -> Logits:
             raise InputError("TorchScript cannot be imported; pass the module that it was made from")
         for name, child in part.named_children():
             part._modules[name] = unwrapped(child)
-        if getattr(part, "track_running_stats", False):
-            part.eval()
     return Logits(net)
 
 
 def put_in_inference_mode(model: Logits, shape: Shape) -> None:
     """Calls `eval`, but keeps on what was switched back on after an `eval`, as Monte Carlo dropout is."""
     parts = list(model.net.modules())
-    kept = [child for part in parts if not part.training for child in part.modules() if child.training]
+    kept = {child for part in parts if not part.training for child in part.modules() if child.training}
+    norms = [part for part in parts if getattr(part, "track_running_stats", False)]
+    if kept.intersection(norms):
+        _warn("some BatchNorm layers are in training mode; they are evaluated on their running statistics")
+    for norm in norms:
+        kept -= set(norm.eval().modules())
     before = 0
     if any(part.training for part in parts):
         with contextlib.suppress(InputError):
@@ -105,12 +107,14 @@ def put_in_inference_mode(model: Logits, shape: Shape) -> None:
     for part in kept:
         part.training = True
     if _count_draws(model, shape) < before:
-        warnings.warn(
+        _warn(
             "the module is in training mode, and its dropout or noise is switched off for the evaluation; "
-            "call eval() on it, and then train() on any layer that should stay random",
-            EvaluationWarning,
-            stacklevel=2,
+            "call eval() on it, and then train() on any layer that should stay random"
         )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, EvaluationWarning, stacklevel=5)
 
 
 def _count_draws(model: Logits, shape: Shape) -> int:

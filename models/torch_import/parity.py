@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
+from torch.overrides import TorchFunctionMode
 
 from jostle.engine.errors import InputError, first_line
 from jostle.models.torch_import import randomness
@@ -42,11 +43,21 @@ class _Answer(NamedTuple):
     gradients: Any
 
 
+class _FlatFloorDivision(TorchFunctionMode):
+    """PyTorch has no derivative for `//`, but gives the same division under another name its zero."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.__floordiv__, torch.Tensor.floor_divide, torch.floor_divide):
+            return torch.div(*args, rounding_mode="floor")
+        return func(*args, **(kwargs or {}))
+
+
 def check(model: Logits, graph: Graph, weights: Mapping[str, np.ndarray]) -> Parity:
     """Refuses a graph that differs from the module, at a batch size and on inputs that export did not see."""
     x = _inputs(graph.input_shape)
     expected, direction, draws = _in_torch(model, x)
     nudged, _, _ = _in_torch(model, np.where(x < 1, x * np.float32(1 + _NUDGE), x))
+    _refuse_batch_dependence(model, x, expected.logits)
     found = _in_jax(graph, weights, x, direction, draws)
     if not np.isfinite(expected.logits).any():
         raise InputError("the module's logits are not finite on inputs in [0, 1], so it cannot be checked")
@@ -60,6 +71,14 @@ def check(model: Logits, graph: Graph, weights: Mapping[str, np.ndarray]) -> Par
     if gradients[-2] > gradient_limit or gradients[-1] > _WORST_GRADIENT:
         raise _mismatch("input gradients", gradients[-1], gradient_limit)
     return Parity(float(logits[-1]), float(gradients[-2]))
+
+
+def _refuse_batch_dependence(model: Logits, x: np.ndarray, logits: np.ndarray) -> None:
+    """A stochastic model is run on one example at a time, where this would go unnoticed."""
+    with randomness.recorded():
+        beside_others = model(as_torch(torch.tensor(np.concatenate([x[:1], x[1:] / 2])))).detach().numpy()
+    if _errors(beside_others[:1], logits[:1])[0] > _LOGITS[1]:
+        raise InputError("the module's output for an example depends on the rest of its batch")
 
 
 def _mismatch(what: str, error: float, limit: float) -> InputError:
@@ -80,7 +99,7 @@ def _in_torch(model: Logits, x: np.ndarray) -> tuple[_Answer, np.ndarray, list[n
     """Also returns the direction in which the logits were differentiated, and the random draws."""
     inputs = torch.tensor(x, requires_grad=True)
     try:
-        with randomness.recorded() as draws:
+        with randomness.recorded() as draws, _FlatFloorDivision():
             logits = model(as_torch(inputs))
         direction = np.random.default_rng(1).normal(size=logits.shape).astype(np.float32)
         if logits.requires_grad:

@@ -12,7 +12,7 @@ from jostle.models.torch_import.operations.reductions import first_maximum
 from jostle.models.torch_import.tensors import Operation, Tensor, channels_last, plain
 
 Sizes = Sequence[int]
-_MAX_BINS = 256
+_MAX_BINS = 64
 
 
 def _each(values: Sizes, count: int) -> list[int]:
@@ -181,6 +181,13 @@ def _resample(x: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     return x.holding(y)
 
 
+def _fourier(function: Operation, x: Array, dims: Sizes, scaling: int, inverse: bool, **options: Any) -> Any:
+    """`scaling` is 0 for none, 1 to divide by the root of the length, and 2 to divide by the length."""
+    return function(
+        x, axes=dims, norm=("backward", "ortho", "forward")[2 - scaling if inverse else scaling], **options
+    )
+
+
 OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), plain(jnp.matmul)),
     **{f"max_pool{n}d_with_indices": functools.partial(_max_pool, n) for n in (2, 3)},
@@ -194,6 +201,21 @@ OPERATIONS: dict[str, Operation] = {
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "resample": _resample,
+    "_fft_r2c": plain(
+        lambda x, dims, scaling, half: _fourier(
+            jnp.fft.rfftn if half else jnp.fft.fftn, x, dims, scaling, False
+        )
+    ),
+    "_fft_c2c": plain(
+        lambda x, dims, scaling, forward: _fourier(
+            jnp.fft.fftn if forward else jnp.fft.ifftn, x, dims, scaling, not forward
+        )
+    ),
+    "_fft_c2r": plain(
+        lambda x, dims, scaling, last: _fourier(
+            jnp.fft.irfftn, x, dims, scaling, True, s=[*(x.shape[dim] for dim in dims[:-1]), last]
+        )
+    ),
 }
 FIRST_RESULT_ONLY = {name for name in OPERATIONS if "norm" in name or "max_pool" in name}
 """PyTorch's further results, which are indices or statistics, are not computed."""

@@ -68,11 +68,13 @@ _FUNCTIONS: dict[str, Operation] = {
     "sub": lambda x, y, alpha=1: jnp.subtract(x, _scaled(y, alpha)),
     "mul": jnp.multiply,
     "div": _divide,
+    "complex": lambda real, imaginary: real + 1j * imaginary,
+    "_conj": jnp.conj,
     "neg": jnp.negative,
     "pow": _power,
     "rsqrt": lambda x: lax.rsqrt(x * 1.0),
     "abs": lambda x: jnp.where(x == 0, 0, jnp.abs(x)),
-    "round": jnp.round,
+    "round": lambda x, decimals=0: jnp.round(x, decimals),
     "erf": special.erf,
     "erfc": special.erfc,
     "erfinv": special.erfinv,
@@ -95,4 +97,23 @@ _FUNCTIONS: dict[str, Operation] = {
     "mish": nn.mish,
     "softplus": _softplus,
 }
+
+
+def _nothing(x: Array) -> Array:
+    """Zeros that the compiler cannot see to be zeros."""
+    return 0 * jnp.where(jnp.isfinite(x), x, 0)
+
+
+def _exact(name: str) -> Operation:
+    def function(x: Any, y: Any, **options: Any) -> Any:
+        result = _FUNCTIONS[name](x, y + _nothing(x) if name == "div" else y, **options)
+        return result + _nothing(result)
+
+    return function
+
+
+EXACT = {name: f"exact_{name}" for name in ("add", "sub", "mul", "div")}
+"""Arithmetic that is rounded step by step, as in PyTorch. XLA would fuse steps, or multiply by a reciprocal,
+and before a `floor` that last bit puts a pixel into another bin."""
+_FUNCTIONS |= {exact: _exact(name) for name, exact in EXACT.items()}
 OPERATIONS = {name: elementwise(function) for name, function in _FUNCTIONS.items()}

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jostle.models.torch_import.tensors import Operation, Tensor, along, plain
 
-_MAX_PIECES = 2**12
+_MAX_PIECES = 2**10
 
 
 def _permute(x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -60,6 +60,8 @@ def _pad(x: Tensor, amounts: Sequence[int], value: float = 0, mode: str = "const
     pairs = [(0, 0)] * x.rank
     for i in range(len(amounts) // 2):
         pairs[x.axis(-1 - i)] = (amounts[2 * i], amounts[2 * i + 1])
+    if mode == "reflect" and any(max(pair) >= size for pair, size in zip(pairs, x.array.shape, strict=True)):
+        raise ValueError("a reflection is wider than its input")
     if mode != "constant":
         return x.holding(jnp.pad(x.array, pairs, mode))
     return x.holding(lax.pad(x.array, jnp.asarray(value, x.array.dtype), [(*pair, 0) for pair in pairs]))
@@ -111,6 +113,9 @@ _ON_ARRAYS: dict[str, Operation] = {
     "arange": _arange,
     "full": jnp.full,
     "empty": jnp.zeros,
+    "empty_permuted": lambda shape, layout: jnp.zeros(shape),
+    "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),
+    "view_as_complex": lambda x: lax.complex(x[..., 0], x[..., 1]),
     "scalar_tensor": jnp.asarray,
     "repeat": jnp.tile,
     "unfold": _unfold,
