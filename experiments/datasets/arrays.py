@@ -42,7 +42,11 @@ def read_npz(path: Path, hints: Hints) -> Source:
         assert archive.zip is not None
         members = [each for each in archive.zip.infolist() if each.filename.removesuffix(".npy") in keys]
         require_size(sum(member.file_size for member in members), path)
-        notes = () if keys == ("x", "y") else (f"inputs from the array {keys[0]}, and labels from {keys[1]}",)
+        notes = (
+            ()
+            if pairs == {"": ("x", "y")}
+            else (f"inputs from the array {keys[0]}, and labels from {keys[1]}",)
+        )
         return Source(np.asarray(archive[keys[0]]), np.asarray(archive[keys[1]]), notes)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from jostle.engine.errors import InputError, first_line
 
 MAX_DATA_BYTES = 2**34
-SPLITS = ("test", "validation", "val", "valid", "train")
+SPLITS = ("test", "validation", "valid", "val", "train")
 """The usual names. The first that exists is the default, but the last has to be asked for."""
 _DAMAGE = (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 

@@ -14,7 +14,15 @@ Y = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]
 
 @pytest.mark.parametrize(
     "keys",
-    ["x y", "X Y", "images labels", "x_test y_test", "test_images test_labels", "arr_0 arr_1", "xval yval"],
+    [
+        "x y",
+        "X Y",
+        "images labels",
+        "x_test y_test",
+        "test_images test_labels",
+        "arr_0 arr_1",
+        "valid_x valid_y",
+    ],
 )
 def test_the_usual_names_of_arrays(keys, read):
     np.savez("data.npz", **dict(zip(keys.split(), (X, Y), strict=True)), names=["unused"])
