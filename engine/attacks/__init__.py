@@ -1,1 +1,9 @@
-"""Attacks: each proposes the next query for one example and never calls the model."""
+"""Attacks: each proposes the next query for one example and never calls the model.
+
+The names here are what an attack of your own is made of; see `docs/writing-an-attack.md`.
+"""
+
+from jostle.engine.attacks.base import Attack, Item, Kernel, Reply, RestartAttack, Round, Run, Task
+from jostle.engine.search.ledger import Ledger
+
+__all__ = ["Attack", "Item", "Kernel", "Ledger", "Reply", "RestartAttack", "Round", "Run", "Task"]
