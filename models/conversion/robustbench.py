@@ -85,7 +85,12 @@ def convert_entry(weights: Weights, name: str, facts: Facts | None = None) -> St
     family, candidates = recognise(weights), named(name)
     # The namesakes that differ only in where they are listed are converted once.
     variants = {entry[1:]: entry for entry in candidates if entry.family == family}
-    models = {entry: _convert(entry, weights, facts or Facts()) for entry in variants.values()}
+    models, refusals = {}, []
+    for entry in variants.values():
+        try:
+            models[entry] = _convert(entry, weights, facts or Facts())
+        except InputError as error:
+            refusals.append(error)
     fitting = {
         entry: model
         for entry, model in models.items()
@@ -94,6 +99,8 @@ def convert_entry(weights: Weights, name: str, facts: Facts | None = None) -> St
     if len(fitting) > 1:
         choices = " or ".join(f"--arch=robustbench:{entry.path}" for entry in fitting)
         raise InputError(f"the checkpoint fits entries that differ in their function; give {choices}")
+    if refusals and not models:
+        raise refusals[0]
     if not fitting:
         found = f"a {family}" if family else "of no known family"
         for model in list(models.values())[:1]:
@@ -112,7 +119,7 @@ def _convert(entry: Entry, weights: Weights, facts: Facts) -> StoredModel:
     # Pruning scores lie beside weights that are already pruned, and RobustBench ignores them too.
     weights.drop(r"\.scores$")
     if "unit_features" in notes:
-        weights = _with_unit_head(weights)
+        _make_unit_head(weights)
     mean, std = _normalisation(entry, weights, "buffers" in notes)
     side = int(notes.get("side", 32))
     known = Facts(
@@ -141,10 +148,10 @@ def _normalisation(entry: Entry, weights: Weights, buffers: bool) -> tuple[tuple
     return stored or (mean, std)
 
 
-def _with_unit_head(weights: Weights) -> Weights:
-    """Writes a head that takes cosines as a dense layer with rows of length 1 and no bias."""
+def _make_unit_head(weights: Weights) -> None:
+    """Rewrites a head that takes cosines as a dense layer with rows of length 1 and no bias."""
     if "fc.bias" in weights:
         raise InputError("the checkpoint's head has a bias, but this entry's has none")
     rows = weights.take("fc.weight", 2)
     unit = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
-    return Weights({**weights.arrays, "fc.weight": unit, "fc.bias": np.zeros(len(rows), np.float32)})
+    weights.arrays |= {"fc.weight": unit, "fc.bias": np.zeros(len(rows), np.float32)}

@@ -2,7 +2,11 @@ import importlib
 import sys
 from unittest import mock
 
+import jax
 import pytest
+
+import jostle
+from jostle.experiments import cli
 
 _ABSENT = (
     "gdown geotorch torchdiffeq timm timm.data timm.layers timm.layers.activations timm.models "
@@ -27,17 +31,18 @@ def zoo():
         sys.modules["timm"].is_model.return_value = False
         zoo.builders()
         importlib.import_module("robustbench.utils")
-    # PyTorch's idle threads spin, which on these small networks costs more than the work.
+    # On these small networks, PyTorch's spinning threads and XLA's optimiser cost more than the work.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    jax.config.update("jax_disable_most_optimizations", True)
     yield zoo
+    jax.config.update("jax_disable_most_optimizations", False)
     torch.set_num_threads(threads)
 
 
 @pytest.fixture
 def refusal(capsys, tmp_path):
     """Runs `jostle convert`, which must give one line and status 2 and write nothing. Returns the line."""
-    from jostle.experiments import cli
 
     def run(*argv):
         capsys.readouterr()
@@ -52,8 +57,6 @@ def refusal(capsys, tmp_path):
 @pytest.fixture
 def converted(tmp_path):
     """Runs `jostle convert`, and loads what it wrote."""
-    import jostle
-    from jostle.experiments import cli
 
     def run(*argv):
         assert cli.main(["convert", *map(str, argv), f"--out={tmp_path / 'out'}", "--overwrite"]) == 0

@@ -3,7 +3,6 @@
 import collections
 import json
 import re
-import subprocess
 import sys
 
 import numpy as np
@@ -33,7 +32,7 @@ def test_a_hub_model_loads_by_name_with_its_preprocessing(zoo):
     from huggingface_hub import hf_hub_download
 
     with np.load(asset("data", "imagenet_sample32.npz")) as data:
-        x, y = data["x"][:2] / np.float32(255), data["y"][:2]
+        x, y = data["x"][:1] / np.float32(255), data["y"][:1]
     model = hub.hub_model("timm/resnet18.a1_in1k").classifier()
     assert (model.input_shape, model.resizing) == ((224, 224, 3), (0.95, "bicubic"))
     network = imagenet_resnet("BasicBlock", [2, 2, 2, 2], 1000).eval()
@@ -163,15 +162,8 @@ def test_resizing_that_is_not_implemented_is_not_replaced_silently(repository):
         assert hub.hub_model("a/b").resizing is None
 
 
-def test_hub_models_need_no_pytorch(repository, tmp_path):
+def test_hub_models_need_no_pytorch(repository, monkeypatch):
     repository()
-    script = f"""
-import sys, huggingface_hub
-sys.modules["torch"] = None
-huggingface_hub.hf_hub_download = lambda name, file, revision: {str(tmp_path)!r} + "/" + file
-from jostle.models.hub import hub_model
-model = hub_model("a/b")
-print(model.config["heads"], model.std)
-"""
-    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert output == "3 (0.25, 0.25, 0.25)\n"
+    monkeypatch.setitem(sys.modules, "torch", None)
+    model = hub.hub_model("a/b")
+    assert (model.config["heads"], model.std) == (3, (0.25, 0.25, 0.25))

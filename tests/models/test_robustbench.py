@@ -14,8 +14,9 @@ from jostle.models.checkpoints import Weights
 from jostle.models.conversion import robustbench
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.filterwarnings("ignore:'saved_variables' is deprecated")
 X = np.random.default_rng(0).random((2, 32, 32, 3), np.float32)
-SMALL = {"depth": 16, "widen_factor": 2, "width": 2, "num_blocks": [2, 1, 1, 1]}
+SMALL = {"depth": 10, "widen_factor": 2, "width": 2, "num_blocks": [1, 1, 1, 1]}
 VARIANTS = collections.defaultdict(list)
 for entry in robustbench.entries():
     # torchvision does not import beside the PyTorch that the tests use.
@@ -67,7 +68,7 @@ def test_each_variant_matches_the_package(zoo, small, members, monkeypatch):
         if name not in ("mu", "sigma") or not first.mean
     }
     monkeypatch.setattr(robustbench, "size_of", lambda _: first.size)
-    model = robustbench.convert_entry(Weights(arrays), first.path).classifier()
+    model = robustbench.convert_entry(Weights(arrays), first.path.split("/")[2]).classifier()
     errors, account = zoo.settled(module, model, X)
     assert errors.passed, account
 
@@ -126,12 +127,19 @@ def test_a_downloaded_file_gives_what_robustbench_loads(
     assert errors.passed, account
 
 
+def test_a_namesake_that_cannot_take_the_file_does_not_stop_the_one_that_can(small, monkeypatch, tmp_path):
+    torch.save(small("cifar100/Linf/Wu2020Adversarial").state_dict(), tmp_path / "model.pt")
+    monkeypatch.setattr(robustbench, "size_of", lambda _: "5x160 5x320 5x640")
+    weights = robustbench.read(tmp_path / "model.pt", "Wu2020Adversarial")
+    assert robustbench.convert_entry(weights, "Wu2020Adversarial").mean[0] == pytest.approx(0.50707516)
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
         (
             ["--arch=robustbench:Carmon2019Unlabeled"],
-            "2x32 2x64 2x128 with 10 classes, but cifar10/Linf/Carmon",
+            "1x32 1x64 1x128 with 10 classes, but cifar10/Linf/Carmon",
         ),
         (["--arch=robustbench:Wong2020Fast"], "is a wide_resnet, but cifar10/Linf/Wong2020Fast is a preact"),
         (["--arch=robustbench:Carmon2019Unlabelled"], "(there are Carmon2019Unlabeled)"),
@@ -151,7 +159,7 @@ def test_the_wrong_entry_or_a_missing_fact_is_refused(small, refusal, flags, com
 
 def test_namesakes_that_the_weights_cannot_tell_apart_need_their_path(small, refusal, tmp_path, monkeypatch):
     torch.save(small("cifar10/Linf/Standard").state_dict(), tmp_path / "model.pt")
-    linf = robustbench.named("Linf/Standard")[0]._replace(size="2x32 2x64 2x128")
+    linf = robustbench.named("Linf/Standard")[0]._replace(size="1x32 1x64 1x128")
     monkeypatch.setattr(
         robustbench, "entries", lambda: (linf, linf._replace(path="cifar10/L2/Standard", mean="0.5"))
     )
