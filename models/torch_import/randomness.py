@@ -67,9 +67,9 @@ def refuse_hidden_draws(run: Callable[[], Tensor]) -> None:
 def _other_generators() -> Iterator[set[str]]:
     """Names those used within it. Outputs alone would not do: a coin can fall the same way many times."""
     used: set[str] = set()
-    kinds = set(np.random.BitGenerator.__subclasses__())
+    kinds = {np.random.RandomState, *np.random.BitGenerator.__subclasses__()}
     generators = [item for item in gc.get_objects() if type(item) in kinds]
-    states = [repr(generator.state) for generator in generators]
+    states = [repr(generator.__getstate__()) for generator in generators]
 
     def watch(frame: Any, event: str, function: Any) -> None:
         if event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random):
@@ -87,5 +87,5 @@ def _other_generators() -> Iterator[set[str]]:
     finally:
         if watching:
             sys.setprofile(profiler)
-    if states != [repr(generator.state) for generator in generators]:
+    if states != [repr(generator.__getstate__()) for generator in generators]:
         used.add("NumPy's random")

@@ -29,7 +29,9 @@ class Layers:
         self.weights = {key.removeprefix("module."): value for key, value in saved.items()}
 
     def own(self, name):
-        return {key.rpartition(".")[2]: w for key, w in self.weights.items() if key.rpartition(".")[0] == name}
+        return {
+            key.rpartition(".")[2]: w for key, w in self.weights.items() if key.rpartition(".")[0] == name
+        }
 
     def call(self, name, x, stride=1, pad=0):
         own = self.own(name)
@@ -106,7 +108,13 @@ def r2_block(name):
 
 def r20_block(stage, number):
     name, stride = f"layer{stage}.{number}", 2 if stage > 1 and number == 0 else 1
-    branch = [(f"{name}.conv1", stride, 1), (f"{name}.bn1",), "relu", (f"{name}.conv2", 1, 1), (f"{name}.bn2",)]
+    branch = [
+        (f"{name}.conv1", stride, 1),
+        (f"{name}.bn1",),
+        "relu",
+        (f"{name}.conv2", 1, 1),
+        (f"{name}.bn2",),
+    ]
     return {"branch": branch, "shortcut": ["subsample"] * (stride - 1)}
 
 
