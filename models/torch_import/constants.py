@@ -22,7 +22,7 @@ class _Varying(TorchDispatchMode):
     """Follows the input and random draws. By storage, so that writing through a view counts."""
 
     def __init__(self, x: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = {x.untyped_storage()}
 
     def holds(self, value: Any) -> bool:

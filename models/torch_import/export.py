@@ -70,7 +70,8 @@ def _program(model: Logits, shape: Shape, batch: int) -> ExportedProgram:
         for target in list(table.keys()):
             if _is_ours(target):
                 del table[target]
-        return program.run_decompositions(table)
+        core: ExportedProgram = program.run_decompositions(table)
+    return core
 
 
 def _is_ours(target: Any) -> bool:

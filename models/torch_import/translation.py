@@ -49,13 +49,13 @@ class Translation:
         specs = program.graph_signature.input_specs
         self._tensors: dict[str, Any] = {s.arg.name: stored[s.target] for s in specs if s.target in stored}
         (self._input,) = program.graph_signature.user_inputs
-        output = program.graph.output_node().args[0][-1]  # type: ignore[index]
+        output = program.graph.output_node().args[0][-1]
         # What the module computes from its input. Only there does a gradient matter.
         self._live = {self._input}
         for node in program.graph.nodes:
             if _is_tensors(node) and any(source.name in self._live for source in node.all_input_nodes):
                 self._live.add(node.name)
-        wanted = {output.name}  # type: ignore[union-attr]
+        wanted = {output.name}
         for node in reversed(program.graph.nodes):
             # A draw is kept even if nothing reads it, so that draws stay in step with PyTorch's.
             if node.op == "call_function" and (
@@ -79,7 +79,7 @@ class Translation:
             # Settled now, so that a batch of one keeps its axis.
             sizes = args[0].meta["val"].shape
             args[1] = [dim for dim in args[1] if isinstance(sizes[dim], int) and sizes[dim] == 1]
-        elif name == "as_strided" and _addressing(args[0].meta["val"]) == _addressing(value):
+        elif name == "as_strided" and _addressing(args[0].meta["val"]) == _addressing(node.meta["val"]):
             name, args = "alias", args[:1]
         elif name == graph.CUSTOM_BACKWARD:
             live = [i for i, source in enumerate(args[2]) if source.name in self._live]
@@ -129,7 +129,7 @@ class Translation:
 
     def _matrices(self, node: fx.Node) -> list[dict[str, str]]:
         """A resizing is one matrix per axis. Asking PyTorch for them gets its every convention right."""
-        x, *rest = fx.node.map_arg(node.args, lambda source: source.meta["val"])  # type: ignore[arg-type,return-value]
+        x, *rest = fx.node.map_arg(node.args, lambda source: source.meta["val"])
         count = int(name_of(node.target).partition("d_")[0].rstrip("d")[-1])
         sizes, names = list(x.shape[-count:]), []  # type: ignore[union-attr]
         if not all(isinstance(size, int) for size in (*sizes, *node.meta["val"].shape[-count:])):

@@ -18,7 +18,8 @@ def _normal(key: Array, mean: Any, std: Any, shape: Sequence[int] | None = None)
 
 
 def _integers(key: Array, shape: Sequence[int], *limits: int) -> Array:
-    return random.randint(key, shape, *(0, *limits)[-2:])
+    low, high = (0, *limits)[-2:]
+    return random.randint(key, shape, low, high)
 
 
 _SAMPLERS: dict[str, Operation] = {

@@ -1,5 +1,6 @@
 """Operations that create tensors, or move and pick their values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -106,7 +107,7 @@ def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
 
 def _arange(*limits: float) -> Array:
     start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
-    return start + step * lax.iota(int, int(-((start - end) // step)))
+    return start + step * lax.iota(int, math.ceil((end - start) / step))
 
 
 _ON_ARRAYS: dict[str, Operation] = {

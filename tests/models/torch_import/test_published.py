@@ -144,7 +144,7 @@ NETWORKS = {
 
 
 class BothStyles(nn.Module):
-    """The logits of some checkpoints side by side, each in both styles, so that one import checks them all."""
+    """The logits of several checkpoints, each in both styles, so that one import checks them all."""
 
     def __init__(self, checkpoints):
         super().__init__()
