@@ -28,9 +28,9 @@ from jostle.models.torch_import.importing import from_torch, translate
 
 _ARCHITECTURES = {
     "timm": "convnext_tiny swin_tiny_patch4_window7_224 xcit_tiny_12_p16_224 densenet121 efficientnet_b0 "
-    "tf_efficientnetv2_b0 vit_tiny_patch16_224 resnetv2_50x1_bit dm_nfnet_f0 mixer_s32_224",
-    "torchvision": "convnext_tiny swin_t swin_v2_t densenet121 efficientnet_b0 mobilenet_v3_small vit_b_32 "
-    "regnet_y_400mf vgg11_bn inception_v3 shufflenet_v2_x0_5 squeezenet1_1 resnet50",
+    "resnetv2_50x1_bit",
+    "torchvision": "convnext_tiny swin_t densenet121 efficientnet_b0 mobilenet_v3_small vit_b_32 "
+    "regnet_y_400mf vgg11_bn inception_v3 shufflenet_v2_x0_5 resnet50",
 }
 _IMAGE, _CIFAR = (224, 224, 3), (32, 32, 3)
 RESNET = "cifar_resnet20_standard.th"

@@ -18,10 +18,11 @@ from jostle.models.torch_import.modules import Logits, as_torch
 
 _EXAMPLES = 5
 # A deep network amplifies rounding, and a unit that it tips over a ReLU changes the gradient outright. So
-# each tolerance grows, up to a cap, with how far PyTorch's own answer moves when the input moves by rounding.
-_NUDGE, _NOISE_FACTOR = 1e-6, 5
+# each tolerance grows, up to a cap, with how far PyTorch's own answer moves when the input is nudged.
+# The nudge is some ten times the rounding, so that it tips more units than the translation does.
+_NUDGE, _NOISE_FACTOR = 2e-5, 2
 _LOGITS, _GRADIENTS = (1e-4, 2e-3), (1e-3, 5e-2)
-# In a small network such a unit is rare but weighs more. One example may have it.
+# Such units strike some examples hard, and a fault strikes all. The median is judged; the worst, loosely.
 _WORST_GRADIENT = 0.2
 
 
@@ -56,20 +57,23 @@ def check(model: Logits, graph: Graph, weights: Mapping[str, np.ndarray]) -> Par
     """Refuses a graph that differs from the module, at a batch size and on inputs that export did not see."""
     x = _inputs(graph.input_shape)
     expected, direction, draws = _in_torch(model, x)
-    nudged, _, _ = _in_torch(model, np.where(x < 1, x * np.float32(1 + _NUDGE), x))
+    # Upwards only, and 0 and 1 stay, so that no pixel crosses a corner or falls into a lower bin.
+    growth = np.random.default_rng(2).uniform(1, 1 + _NUDGE, x.shape).astype(np.float32)
+    nudged, _, _ = _in_torch(model, np.minimum(x * growth, 1))
     _refuse_batch_dependence(model, x, expected.logits)
     found = _in_jax(graph, weights, x, direction, draws)
     if not np.isfinite(expected.logits).any():
         raise InputError("the module's logits are not finite on inputs in [0, 1], so it cannot be checked")
     logits, gradients = map(_errors, found, expected)
     logit_limit, gradient_limit = (
-        np.clip(_NOISE_FACTOR * np.median(_errors(moved, still)), *limits)
+        np.clip(_NOISE_FACTOR * _errors(moved, still)[-2], *limits)
         for moved, still, limits in zip(nudged, expected, (_LOGITS, _GRADIENTS), strict=True)
     )
     if logits[-1] > logit_limit:
         raise _mismatch("logits", logits[-1], logit_limit)
-    if gradients[-2] > gradient_limit or gradients[-1] > _WORST_GRADIENT:
-        raise _mismatch("input gradients", gradients[-1], gradient_limit)
+    for error, limit in ((np.median(gradients), gradient_limit), (gradients[-1], _WORST_GRADIENT)):
+        if error > limit:
+            raise _mismatch("input gradients", error, limit)
     return Parity(float(logits[-1]), float(gradients[-2]))
 
 
