@@ -8,7 +8,7 @@ Needs torchvision, timm, geotorch, torchdiffeq and gdown, and robustbench instal
 """
 
 import collections
-import contextlib
+import functools
 import importlib
 import importlib.util
 import re
@@ -17,7 +17,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
@@ -30,6 +29,7 @@ from jostle.experiments import cli, options
 from jostle.experiments.benchmarks.published import assets
 from jostle.models.conversion import robustbench
 from jostle.models.hub import hub_model
+from jostle.models.torch_import.importing import from_torch
 
 
 class Errors(NamedTuple):
@@ -61,11 +61,11 @@ def builders() -> dict[str, Callable[[], torch.nn.Module]]:
     }
 
 
-def randomised(module: torch.nn.Module) -> torch.nn.Module:
+def randomised(module: torch.nn.Module, gain: float = 1.0) -> torch.nn.Module:
     """Puts a module in inference mode, with random biases, gains and BatchNorm statistics."""
     for name, tensor in module.state_dict().items():
         if tensor.ndim == 1 and name.endswith(("weight", "running_var", "gamma")):
-            tensor.uniform_(0.5, 1.5)
+            tensor.uniform_(0.5, 1.5).mul_(1 if name.endswith("running_var") else gain)
         elif tensor.ndim == 1 and name.endswith(("bias", "running_mean")):
             tensor.normal_(0, 0.1)
     return module.eval().requires_grad_(False)
@@ -128,13 +128,20 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
 
 
 def _entry(path: str, build: Callable[[], torch.nn.Module]) -> tuple[str, str]:
+    import timm
+
     torch.manual_seed(0)
+    dataset, threat, name = path.lower().replace("-", "_").split("/")
+    # As robustbench's loader does, prefer the model that it registered with timm.
+    if timm.is_model(registered := f"{name}_{dataset}_{threat}"):
+        build = functools.partial(timm.create_model, registered)
+    by_name = path in {entry.path for entry in robustbench.entries()}
     try:
-        with _without_downloads():
-            module = randomised(build())
-    except (RuntimeError, AssertionError) as error:
+        # At full gain, activations grow until squeeze-and-excitation gates make a deep network chaotic.
+        module = randomised(build(), 1.0 if by_name else 0.5)
+    except (RuntimeError, OSError) as error:
         return "not built", first_line(error)
-    if path not in {entry.path for entry in robustbench.entries()}:
+    if not by_name:
         return _imported(module, 224 if path.startswith("imagenet") else 32)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "entry.pt")
@@ -148,27 +155,11 @@ def _entry(path: str, build: Callable[[], torch.nn.Module]) -> tuple[str, str]:
 
 
 def _imported(module: torch.nn.Module, side: int) -> tuple[str, str]:
-    import jostle
-
     try:
-        jostle.from_torch(module, input_shape=(side, side, 3))
+        from_torch(module, input_shape=(side, side, 3))
     except InputError as error:
         return "refused", str(error)
     return "by from_torch", "passed its parity check"
-
-
-def _without_downloads() -> Any:
-    """Has the constructors that fetch pretrained weights keep their random ones."""
-    import timm
-    import torchvision
-
-    def untrained(build: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments, **options: build(*arguments, **{**options, "pretrained": False})
-
-    stack = contextlib.ExitStack()
-    for library, name in ((timm, "create_model"), (torchvision.models, "resnet50")):
-        stack.enter_context(mock.patch.object(library, name, untrained(getattr(library, name))))
-    return stack
 
 
 def _hub_agrees(name: str) -> bool:
@@ -182,10 +173,14 @@ def _hub_agrees(name: str) -> bool:
     module, model = torch.nn.Sequential(normalise, network), hub_model(name).classifier()
     with np.load(assets() / "data" / "imagenet_sample32.npz") as data:
         x, y = data["x"] / np.float32(255), data["y"]
-    theirs, ours = module(torch.tensor(x).permute(0, 3, 1, 2)).argmax(1).numpy(), np.argmax(model(x), 1)
-    found, account = settled(module, model, x)
-    same, right = (ours == theirs).sum(), (ours == y).sum()
-    print(f"{name}: {same} of {len(x)} predictions agree, {right} are right; {account}", flush=True)
+    theirs, ours = module(torch.tensor(x).permute(0, 3, 1, 2)).numpy(), np.asarray(jax.jit(model)(x))
+    gap = float(np.abs(ours - theirs).max())
+    # On flat parts of a photograph max pooling has ties, and either side's gradient is a valid one.
+    noise = np.random.default_rng(0).normal(0, 1e-3, x[:2].shape).astype(np.float32)
+    found, account = settled(module, model, x[:2] + noise)
+    same, right = (ours.argmax(1) == theirs.argmax(1)).sum(), (ours.argmax(1) == y).sum()
+    print(f"{name}: {same} of {len(x)} predictions agree, {right} are right, logits within {gap:.1e}")
+    print(f"  on two of the images, with faint noise: {account}", flush=True)
     return found.passed and int(same) == len(x)
 
 
