@@ -16,6 +16,10 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jostle.engine.tuning.axes import Axis
+from jostle.engine.tuning.depthwise import Depthwise
+from jostle.engine.tuning.winograd import Winograd
+
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 # Output channels are computed in groups of this many, whether or not they are all wanted.
 _CHANNEL_TILE = 32
@@ -24,26 +28,6 @@ _PIXEL_OVERHEAD = 16
 _COPY_COST = 8
 _MAX_BLOCK = 8
 _FEW_INPUTS = 8
-
-
-class Axis(NamedTuple):
-    """One spatial axis: `out[o] = sum_k w[k] * spread(x)[o * stride + k - pad]`.
-
-    `spread` puts `dilation - 1` zeros between neighbouring inputs.
-    """
-
-    inputs: int
-    outputs: int
-    taps: int
-    stride: int
-    dilation: int
-    pad: int
-
-    def transposed(self) -> "Axis":
-        """The axis of the input gradient, for the flipped kernel."""
-        return Axis(
-            self.outputs, self.inputs, self.taps, self.dilation, self.stride, self.taps - 1 - self.pad
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,16 +123,22 @@ def _cheapest(rows: Axis, columns: Axis, inputs: int, outputs: int) -> _Plan:
     return min(plans, key=lambda plan: plan.cost(inputs, outputs))
 
 
-def is_supported(params: dict[str, Any]) -> bool:
+def is_supported(params: dict[str, Any], kernel_shape: tuple[int, ...]) -> bool:
     """Whether a `conv_general_dilated` with these parameters can be rewritten."""
-    plain = params["feature_group_count"] == params["batch_group_count"] == 1
+    outputs, inputs = (kernel_shape[axis] for axis in params["dimension_numbers"].rhs_spec[:2])
+    groups = params["feature_group_count"]
+    plain = params["batch_group_count"] == 1 and (groups == 1 or (groups, inputs) == (outputs, 1))
     return plain and tuple(params["lhs_dilation"]) == tuple(params["rhs_dilation"]) == (1, 1)
 
 
 def tune(
-    params: dict[str, Any], x_shape: tuple[int, ...], y_shape: tuple[int, ...], weights: np.ndarray
+    params: dict[str, Any],
+    x_shape: tuple[int, ...],
+    y_shape: tuple[int, ...],
+    weights: np.ndarray,
+    tiled: bool,
 ) -> tuple[Callable[..., Array], list[np.ndarray]]:
-    """Rewrites one convolution.
+    """Rewrites one convolution, by Winograd's method if it is to be `tiled`.
 
     Returns:
         A function of `(x, *kernels)` with the same values and input gradient, and its kernels.
@@ -160,9 +150,15 @@ def tune(
         Axis(x_shape[to_nhwc[i + 1]], y_shape[from_nhwc[i + 1]], weights.shape[i], stride, 1, padding[0])
         for i, (stride, padding) in enumerate(zip(params["window_strides"], params["padding"], strict=True))
     )
+
+    def plan(rows: Axis, columns: Axis, inputs: int, outputs: int) -> _Plan | Winograd | Depthwise:
+        if params["feature_group_count"] > 1:
+            return Depthwise(rows, columns)
+        return Winograd(rows, columns) if tiled else _cheapest(rows, columns, inputs, outputs)
+
     inputs, outputs = weights.shape[2:]
-    forward = _cheapest(rows, columns, inputs, outputs)
-    backward = _cheapest(rows.transposed(), columns.transposed(), outputs, inputs)
+    forward = plan(rows, columns, inputs, outputs)
+    backward = plan(rows.transposed(), columns.transposed(), outputs, inputs)
 
     @jax.custom_vjp
     def convolve(x: Array, kernel: Array, flipped: Array) -> Array:

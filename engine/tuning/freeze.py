@@ -1,9 +1,9 @@
 """Turns a traced model into the one that the search runs.
 
-Whatever depends on the weights alone is computed once. On CPU, convolutions and max pooling are replaced
-by equivalents with faster input gradients. This works on the traced program, so any JAX model gains.
-Operations inside control flow or custom derivative rules are left as they are, but large loops are
-rematerialised.
+Whatever depends on the weights alone is computed once, and scales are folded into convolutions. On CPU,
+convolutions and max pooling are replaced by equivalents with faster input gradients. This works on the
+traced program, so any JAX model gains. Operations inside control flow or custom derivative rules are left
+as they are, but large loops are rematerialised.
 """
 
 import dataclasses
@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jostle.engine import programs
 from jostle.engine.classifier import Outputs, Trace
-from jostle.engine.tuning import convolution, pooling
+from jostle.engine.tuning import convolution, folding, pooling, winograd
 
 # A loop that would store more values than this for the backward pass computes them again instead.
 _LOOP_VALUES = 2**25
@@ -37,13 +37,22 @@ class Frozen:
 
     apply: Callable[[list[Any], Array, Array], Outputs]
     weights: list[Any]
+    compiler_options: dict[str, Any]
 
 
 def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
     """Prepares a traced model for many gradients on a `cpu`, `gpu` or `tpu`."""
     flat = programs.flatten(trace.program)
     known, equations = _fold_constants(flat)
-    steps = [_rewrite(equation, known, platform, bfloat16) for equation in equations]
+    equations = folding.fold_scales(equations, flat.jaxpr.outvars, known)
+    tiled = winograd.choose_layers(equations) if platform == "cpu" else []
+    outer = _outer_matmuls(equations)
+    steps = [
+        _rewrite(_at_highest(each), known, platform, False, each in tiled)
+        if each in outer
+        else _rewrite(each, known, platform, bfloat16, each in tiled)
+        for each in equations
+    ]
     read = [name for step in steps for name in step.inputs] + list(flat.jaxpr.outvars)
     names = list(dict.fromkeys(name for name in read if not isinstance(name, Literal) and name in known))
     structure: Any = jax.tree.structure(trace.outputs)
@@ -53,7 +62,8 @@ def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
         found: Outputs = structure.unflatten(_interpret(steps, inputs, [*weights, x, key_data], outputs))
         return found
 
-    return Frozen(apply, [known[name] for name in names])
+    weights = [jax.device_put(known.pop(name)) for name in names]
+    return Frozen(apply, weights, winograd.compiler_options(tiled))
 
 
 def _interpret(
@@ -101,7 +111,31 @@ def _fold_constants(program: ClosedJaxpr) -> tuple[dict[Any, Any], list[JaxprEqn
     return known, left
 
 
-def _rewrite(equation: JaxprEqn, known: dict[Any, Any], platform: str, bfloat16: bool) -> _Step:
+def _outer_matmuls(equations: list[JaxprEqn]) -> set[JaxprEqn]:
+    """Returns those with no other before them, or none after them.
+
+    They keep full precision: in bfloat16 a pixel has about the resolution of a typical epsilon, and a
+    logit too little to show a small margin.
+    """
+    outer: set[JaxprEqn] = set()
+    for ordered, reads, writes in ((equations, "invars", "outvars"), (equations[::-1], "outvars", "invars")):
+        beyond: set[Any] = set()
+        for equation in ordered:
+            inner = not beyond.isdisjoint(programs.variables(getattr(equation, reads)))
+            bodies = (each for body in jaxprs_in_params(equation.params) for each in programs.equations(body))
+            if inner or any(each.primitive in programs.MATMULS for each in (equation, *bodies)):
+                beyond.update(programs.variables(getattr(equation, writes)))
+            if equation.primitive in programs.MATMULS and not inner:
+                outer.add(equation)
+    return outer
+
+
+def _at_highest(matmul: JaxprEqn) -> JaxprEqn:
+    raised: JaxprEqn = matmul.replace(params={**matmul.params, "precision": (lax.Precision.HIGHEST,) * 2})
+    return raised
+
+
+def _rewrite(equation: JaxprEqn, known: dict[Any, Any], platform: str, bfloat16: bool, tiled: bool) -> _Step:
     """Returns the step that stands for `equation`, and adds any new weights to `known`."""
     step, params = _unchanged(equation), equation.params
     if equation.primitive is lax.scan_p and _stored_values(equation) > _LOOP_VALUES:
@@ -112,12 +146,16 @@ def _rewrite(equation: JaxprEqn, known: dict[Any, Any], platform: str, bfloat16:
     if any(getattr(name.aval, "dtype", None) != jnp.float32 for name in arrays):
         return step
     if platform == "cpu" and equation.primitive is lax.reduce_window_max_p and pooling.is_supported(params):
-        return step._replace(function=pooling.tune(params, arrays[0].aval.shape))
+        return step._replace(function=pooling.tune(params, arrays[0].aval.shape, arrays[1].aval.shape))
     if platform == "cpu" and equation.primitive is lax.conv_general_dilated_p:
         x, kernel, y = arrays
-        if not isinstance(kernel, Literal) and kernel in known and convolution.is_supported(params):
+        if (
+            not isinstance(kernel, Literal)
+            and kernel in known
+            and convolution.is_supported(params, kernel.aval.shape)
+        ):
             function, kernels = convolution.tune(
-                params, x.aval.shape, y.aval.shape, np.asarray(known[kernel])
+                params, x.aval.shape, y.aval.shape, np.asarray(known[kernel]), tiled and not bfloat16
             )
             names = [object() for _ in kernels]
             known.update(zip(names, kernels, strict=True))
@@ -125,7 +163,14 @@ def _rewrite(equation: JaxprEqn, known: dict[Any, Any], platform: str, bfloat16:
             return step._replace(function=_in_bfloat16(function)) if bfloat16 else step
     if bfloat16 and equation.primitive in programs.MATMULS:
         low = {**params, "precision": None, "preferred_element_type": None}
-        return step._replace(function=_in_bfloat16(functools.partial(equation.primitive.bind, **low)))
+        # Weights are rounded once, and not at every step.
+        inputs = [object() if isinstance(name, Var) and name in known else name for name in equation.invars]
+        for new, old in zip(inputs, equation.invars, strict=True):
+            if new is not old:
+                known[new] = np.asarray(known[old]).astype(jnp.bfloat16)
+        return step._replace(
+            inputs=inputs, function=_in_bfloat16(functools.partial(equation.primitive.bind, **low))
+        )
     return step
 
 

@@ -10,7 +10,7 @@ from jostle.engine.tuning.freeze import freeze
 from support import images_for, published
 
 
-def assert_same_values_and_gradients(model, x):
+def assert_same_values_and_gradients(model, x, tolerance=1e-3):
     """Returns the text of the rewritten model's gradient."""
     frozen = freeze(model.trace(len(x), x.shape[1:]), platform="cpu")
 
@@ -24,7 +24,7 @@ def assert_same_values_and_gradients(model, x):
     tuned = both(lambda x: frozen.apply(frozen.weights, x, np.zeros((len(x), 2), np.uint32))[0])
     for ours, plain in zip(tuned(x), both(model)(x), strict=True):
         # A ReLU that sits within rounding of zero may switch, so compare as a whole.
-        assert np.linalg.norm(ours - plain) <= 1e-3 * np.linalg.norm(plain)
+        assert np.linalg.norm(ours - plain) <= tolerance * np.linalg.norm(plain)
     return tuned.lower(x).as_text()
 
 
@@ -58,12 +58,71 @@ def test_other_convolutions_are_left_alone(options):
 
 
 @pytest.mark.parametrize(
-    ("window", "stride", "rewritten"),
-    [((2, 2), (2, 2), True), ((3, 2), (3, 2), True), ((3, 3), (2, 2), False)],
+    ("size", "padding", "layout"),
+    [((8, 8), "SAME", "NHWC"), ((9, 13), "VALID", "NHWC"), ((6, 7), [(-1, 3), (2, 1)], "NCHW")],
 )
-def test_max_pooling_with_ties_and_a_ragged_edge(window, stride, rewritten):
+def test_wide_layers_need_no_convolution(size, padding, layout):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(3, *size, 16) if layout == "NHWC" else (3, 16, *size)).astype(np.float32)
+
+    def apply(w, x):
+        y = lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=(layout, "HWIO", layout))
+        return y.reshape(3, -1)
+
+    model = jostle.Classifier(apply, random.normal(size=(3, 3, 16, 24)).astype(np.float32))
+    assert "stablehlo.convolution" not in assert_same_values_and_gradients(model, x, tolerance=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "strides", "padding"), [((3, 3), 1, "SAME"), ((5, 2), (2, 3), [(3, -1), (0, 2)])]
+)
+def test_depthwise_layers_need_no_convolution(kernel, strides, padding):
+    conv = nnx.Conv(5, 5, kernel, strides, padding=padding, feature_group_count=5, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(2, 8, 9, 5)).astype(np.float32)
+    model = jostle.Classifier(lambda _, x: (conv(x) * 2).reshape(2, -1))
+    assert "stablehlo.convolution" not in assert_same_values_and_gradients(model, x, tolerance=1e-5)
+
+
+def test_normalisation_is_folded_only_where_nothing_else_reads_it():
+    random = np.random.default_rng(0)
+    first, second = random.normal(size=(2, 3, 3, 3, 3)).astype(np.float32)
+    mean, std, scale, per_row = (
+        *random.uniform(0.5, 2, (3, 3)).astype(np.float32),
+        np.arange(6.0)[:, None, None],
+    )
+
+    def conv(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+    def plain(x):
+        return (conv((x - mean) / std, first) - mean) * scale + 1
+
+    def shared(x):
+        y = conv(x * std, first) * scale
+        return (conv(y / std, second) * per_row + y + 2 / (1 + conv(y, first) ** 2)) * 3
+
+    x = random.uniform(size=(2, 6, 6, 3)).astype(np.float32)
+    assert_same_values_and_gradients(jostle.Classifier(lambda _, x: shared(x).reshape(2, -1)), x, 1e-5)
+    model = jostle.Classifier(lambda _, x: plain(x).reshape(2, -1))
+    assert_same_values_and_gradients(model, x, 1e-5)
+    frozen = freeze(model.trace(2, x.shape[1:]), platform="gpu")
+    program = jax.make_jaxpr(frozen.apply)(frozen.weights, x, np.zeros((2, 2), np.uint32))
+    assert not {"mul", "div"} & {equation.primitive.name for equation in program.eqns}
+
+
+@pytest.mark.parametrize(
+    ("window", "stride", "padding", "rewritten"),
+    [
+        ((2, 2), (2, 2), "VALID", True),
+        ((3, 2), (3, 2), "VALID", True),
+        ((3, 3), (2, 2), ((1, 1), (1, 1)), True),
+        ((3, 1), (1, 2), "SAME", True),
+        ((5, 5), (2, 2), "VALID", False),
+    ],
+)
+def test_max_pooling_with_ties_and_a_ragged_edge(window, stride, padding, rewritten):
     x = np.random.default_rng(0).integers(3, size=(2, 7, 9, 3)).astype(np.float32)
-    model = jostle.Classifier(lambda _, x: nnx.max_pool(x, window, stride).reshape(2, -1))
+    model = jostle.Classifier(lambda _, x: nnx.max_pool(x, window, stride, padding).reshape(2, -1))
     assert ("select_and_scatter" not in assert_same_values_and_gradients(model, x)) == rewritten
 
 
