@@ -22,7 +22,14 @@ def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
     """Adds the table of baselines to the `result` of `job`, and a check that the attack works at all."""
     subject, adaptive = job.subject, isinstance(job.attack, Auto)
     job = dataclasses.replace(job, follow_up=None)
-    bare = Subject(undefended, subject.data, subject.threat, subject.seed, subject.batch_size)
+    bare = Subject(
+        undefended,
+        subject.data,
+        subject.threat,
+        subject.seed,
+        subject.batch_size,
+        len(subject.layout.devices),
+    )
     control = dataclasses.replace(job, subject=bare).run()
     plain = dataclasses.replace(job, attack=PlainPGD()).run() if adaptive else result
     table = Baselines(

@@ -138,6 +138,11 @@ class Classifier:
         value: T = self._cache[key]
         return value
 
+    def forget(self, *kinds: str) -> None:
+        """Frees what is cached under the keys that start with one of `kinds`."""
+        for key in [key for key in self._cache if isinstance(key, tuple) and key[0] in kinds]:
+            del self._cache[key]
+
     def trace(self, batch: int, shape: tuple[int, ...], precision: str = "highest") -> Trace:
         """Traces the model on `batch` examples of `shape`."""
 

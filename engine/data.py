@@ -9,7 +9,7 @@ import numpy as np
 
 from jostle.engine.errors import InputError, first_line
 
-CHUNK_BYTES = 2**26
+CHUNK_BYTES = 2**24
 # Resizing and colour conversion leave pixels a few roundings outside [0, 1].
 _BOUNDS_TOLERANCE = 1e-6
 

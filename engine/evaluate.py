@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from jostle.engine import preflight
 from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack, require_choice
@@ -18,13 +20,14 @@ from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import Radius, parse_epsilons
 from jostle.engine.errors import EvaluationWarning, InputError, require_count
 from jostle.engine.findings import Finding
+from jostle.engine.hosts import HostError, Hosts
 from jostle.engine.job import Job, Progress, describe_model
-from jostle.engine.results import store
+from jostle.engine.results import runs
+from jostle.engine.results.places import locate
 from jostle.engine.results.result import Result
-from jostle.engine.results.shelf import Shelf
-from jostle.engine.search.scheduler import PRECISIONS
 from jostle.engine.subject import Subject
 from jostle.engine.threats import Threat
+from jostle.engine.tuning.precision import AUTO, PRECISIONS
 
 MAX_LANES = 2**20
 
@@ -45,8 +48,10 @@ def evaluate(
     eot: int = 20,
     draws: int = 200,
     batch_size: int | None = None,
-    precision: str = "float32",
+    devices: int | None = None,
+    precision: str = AUTO,
     early_exit: bool = True,
+    distributed: bool = True,
     ids: Any = None,
     out: str | Path | None = None,
     overwrite: bool = False,
@@ -58,7 +63,8 @@ def evaluate(
     Args:
         model: The classifier.
         x: One example per row: uint8, which is scaled to [0, 1], or floats within the threat's bounds.
-            Images are NHWC. A memory map is read as needed.
+            Images are NHWC. A memory map is read as needed. Or an iterable of (x, y) batches, such as a
+            DataLoader, with `y` None.
         y: Labels, as class numbers or one-hot rows.
         threat: Such as `Linf()` or `L2(bounds=None)`.
         eps: One radius or several, in input units.
@@ -72,12 +78,17 @@ def evaluate(
             gradients, if it has to adapt.
         eot: For a stochastic model, the draws that each query averages over.
         draws: For a stochastic model, the fresh draws that score each chosen input.
-        batch_size: The number of lanes. It changes the speed, not the verdicts.
-        precision: Of the search: "float32", "tensorfloat32" or "bfloat16". The verifier uses float32.
+        batch_size: The number of lanes on this host. It changes the speed, not the verdicts.
+        devices: How many of this host's devices to spread them over. By default, all.
+        precision: Of the search: "float32", "tensorfloat32" or "bfloat16", with near misses run again in
+            float32. "auto" takes the fastest that suits the device and the model. The verifier uses float32.
         early_exit: Stop a run at its first break. Turn it off to measure throughput.
+        distributed: Share the work among the hosts that `jax.distributed` has joined, all of which must
+            make this call. Turn it off to use this host's devices alone.
         ids: The examples' numbers in their test set, so that a subset gets the same random draws.
-        out: A folder to save the result and its report in. If it holds a finished run with the same
-            settings, that is returned; a different one is refused.
+        out: A folder or a bucket's URL, in which the first host saves progress, the result and its report.
+            The same run there is resumed, or returned if it is finished. It is extended if this one only
+            adds restarts, budget or epsilons. Any other run is refused.
         overwrite: Replace the run in `out`.
         command: What the report should give as the way to reproduce the run.
         progress: Called a few times a second.
@@ -85,54 +96,56 @@ def evaluate(
     Raises:
         InputError: If the arguments, the data and the model do not fit together.
     """
-    started, attack = time.perf_counter(), resolve_attack(attack)
-    if budget is not None:
-        if not isinstance(attack, Auto):
-            raise InputError(f"budget goes with the attack auto, not with {attack.name}")
-        attack = Auto(budget)
-    job = prepare(
-        model,
-        x,
-        y,
-        threat,
-        eps,
-        attack,
-        seed=seed,
-        target=target,
-        surrogate=surrogate,
-        eot=eot,
-        draws=draws,
-        batch_size=batch_size,
-        precision=precision,
-        ids=ids,
-    )
-    job, subject = dataclasses.replace(job, early_exit=bool(early_exit)), job.subject
-    if baseline is not None:
-        subject.require_same_task("baseline", baseline)
-        subject.spare = baseline
-        job = dataclasses.replace(job, follow_up=PlainPGD() if isinstance(attack, Auto) else None)
-    described = baseline and describe_model(baseline, subject.data.inputs.shape)
-    settings = job.describe() | {"baseline": described, "command": command}
-
-    folder = None if out is None else Path(out).expanduser().absolute()
-    if folder is not None and not overwrite and (saved := store.finished_run(folder, settings)):
-        warnings.warn(
-            f"{out} already holds this run, so nothing was run again", EvaluationWarning, stacklevel=2
+    started, hosts = time.perf_counter(), Hosts.joined() if distributed else Hosts()
+    with hosts.together():
+        hosts.exchange()
+        job = prepare(
+            model,
+            x,
+            y,
+            threat,
+            eps,
+            _with_budget(resolve_attack(attack), budget),
+            seed=seed,
+            target=target,
+            surrogate=surrogate,
+            eot=eot,
+            draws=draws,
+            batch_size=batch_size,
+            devices=devices,
+            precision=precision,
+            ids=ids,
         )
-        return saved
-    with contextlib.nullcontext() if folder is None else store.arrays_folder(folder) as arrays:
-        announced = _announce(subject.first_findings())
-        result = job.run(settings, Shelf(arrays and arrays / "adversarial"), progress)
-        cost = dataclasses.replace(result.cost, seconds=time.perf_counter() - started)
-        result = dataclasses.replace(result, cost=cost)
+        job, subject = dataclasses.replace(job, early_exit=bool(early_exit), hosts=hosts), job.subject
         if baseline is not None:
-            result = with_baselines(result, job, baseline)
-        if arrays is not None:
-            store.commit(result, arrays, overwrite)
-    if folder is not None:
-        from jostle.engine.report import pages  # Matplotlib takes a second to import.
-
-        pages.refresh(result, folder)
+            subject.require_same_task("baseline", baseline)
+            subject.spare = baseline
+            job = dataclasses.replace(job, follow_up=PlainPGD() if isinstance(job.attack, Auto) else None)
+        described = baseline and describe_model(baseline, subject.data.inputs.shape)
+        settings = job.describe() | {"baseline": described, "command": command}
+        _require_agreement(hosts, settings)
+        subject.agree_with(hosts)
+        place = None if out is None or hosts.index else locate(out)
+        if place is not None:
+            place.fetch(progress=True)
+        # The other hosts have no folder to read, so with them a finished run is replayed from its journal.
+        if place and not overwrite and (saved := runs.finished_run(place, settings)) and hosts.count == 1:
+            warnings.warn(
+                f"{out} already holds this run, so nothing was run again", EvaluationWarning, stacklevel=2
+            )
+            return saved
+        claiming = runs.claim(place, settings, overwrite, job.attack.built_in, started) if place else None
+        with claiming or contextlib.nullcontext() as claim:
+            announced, keeper = _announce(subject.first_findings()), claim.keeper if claim else None
+            result = job.run(settings, claim.shelf if claim else None, progress, keeper)
+            seconds = keeper.seconds if keeper else time.perf_counter() - started
+            result = dataclasses.replace(result, cost=dataclasses.replace(result.cost, seconds=seconds))
+            if baseline is not None:
+                result = with_baselines(result, job, baseline)
+            if claim is not None:
+                claim.commit(result)
+        # No host returns before the result is saved.
+        hosts.exchange()
     _announce(result.findings[announced:])
     return result
 
@@ -151,7 +164,8 @@ def prepare(
     eot: int = 20,
     draws: int = 200,
     batch_size: int | None = None,
-    precision: str = "float32",
+    devices: int | None = None,
+    precision: str = AUTO,
     ids: Any = None,
 ) -> Job:
     """Checks the arguments, which are those of `evaluate`, against each other."""
@@ -162,13 +176,32 @@ def prepare(
     require_count("seed", seed, least=0, most=2**64 - 1)
     require_count("eot", eot)
     require_count("draws", draws, most=10**5)
-    require_choice("precision", precision, tuple(PRECISIONS))
+    require_choice("precision", precision, (AUTO, *PRECISIONS))
     if batch_size is not None:
         require_count("batch_size", batch_size, most=MAX_LANES)
+    if devices is not None:
+        require_count("devices", devices, most=jax.local_device_count())
     radii = parse_epsilons(eps)
     data, threat = preflight.prepare_data(model, x, y, threat, radii, target, ids)
-    subject = Subject(model, data, threat, int(seed), batch_size, surrogate)
+    subject = Subject(model, data, threat, int(seed), batch_size, devices, surrogate)
+    precision = subject.fastest_precision() if precision == AUTO else precision
     return Job(subject, radii, attack, int(eot), int(draws), precision)
+
+
+def _with_budget(attack: Attack, budget: float | None) -> Attack:
+    if budget is not None and not isinstance(attack, Auto):
+        raise InputError(f"budget goes with the attack auto, not with {attack.name}")
+    return attack if budget is None else Auto(budget)
+
+
+def _require_agreement(hosts: Hosts, settings: dict[str, Any]) -> None:
+    first, *others = hosts.gather(settings)
+    for host, theirs in enumerate(others, 1):
+        if changed := runs.differences(first, theirs):
+            raise HostError(
+                f"hosts 0 and {host} differ in {', '.join(changed)}; give all of them the same evaluation, "
+                "or let each run its own with distributed=False"
+            )
 
 
 def _announce(findings: Sequence[Finding]) -> int:

@@ -40,6 +40,11 @@ def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {first_line(error)}") from None
+    return check_manifest(content, str(path), kind, version)
+
+
+def check_manifest(content: Any, path: str, kind: str, version: int) -> dict[str, Any]:
+    """Refuses JSON of another format, or of a later version."""
     if (
         not isinstance(content, dict)
         or content.get("format") != kind

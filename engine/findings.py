@@ -45,6 +45,12 @@ UNDECLARED_RANDOMNESS = Finding(
 )
 
 
+def out_of_memory(lanes: int, fewer: int) -> Finding:
+    return Finding(
+        "memory", "note", f"memory ran out with {lanes:,} lanes, so the run went on with {fewer:,}"
+    )
+
+
 def listed(words: Sequence[str]) -> str:
     """Joins words as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -1,5 +1,6 @@
 """One attack on one subject: search, verify and conclude."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
@@ -13,19 +14,23 @@ from jostle.engine import findings
 from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack
 from jostle.engine.classifier import Classifier
-from jostle.engine.results.result import Cost, Result
+from jostle.engine.hosts import Hosts
+from jostle.engine.results.progress import Keeper
+from jostle.engine.results.result import Cost, Result, describe_hardware
 from jostle.engine.results.shelf import Shelf
 from jostle.engine.results.verdicts import conclude
+from jostle.engine.search.crew import Settings
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.search.scheduler import Scheduler, Settings
+from jostle.engine.search.scheduler import Scheduler
 from jostle.engine.subject import Subject
 
 
 class Progress(NamedTuple):
-    """Roughly what share of the work is done, and the share of examples unbroken at each epsilon."""
+    """Roughly what share of the work is done, the share of examples unbroken at each epsilon, and where."""
 
     done: float
     unbroken: tuple[float, ...]
+    hardware: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Job:
     precision: str = "float32"
     early_exit: bool = True
     follow_up: Attack | None = None
+    hosts: Hosts = dataclasses.field(default_factory=Hosts)
 
     def describe(self) -> dict[str, Any]:
         subject = self.subject
@@ -78,6 +84,7 @@ class Job:
         settings: dict[str, Any] | None = None,
         shelf: Shelf | None = None,
         progress: Callable[[Progress], None] | None = None,
+        keeper: Keeper | None = None,
     ) -> Result:
         """Runs the attack. `settings` is what `describe` gave, where the caller already has it."""
         started, settings = time.perf_counter(), settings or self.describe()
@@ -87,39 +94,60 @@ class Job:
         ledger = Ledger(data, self.eps, clean.logits, clean.verdicts, shelf, subject.lenses, subject.seed)
         attack.check(ledger, threat)
         search = Settings(settings["eot"], self.precision, subject.refusal_unit, self.early_exit)
-        scheduler = Scheduler(subject.model, threat, ledger, verifier, subject.layout, search)
-        meter = scheduler.meter
-
-        def tick() -> None:
-            if progress is not None:
-                total = attack.expected_queries(ledger, threat) + ledger.queries_on_broken()
-                unbroken = tuple(len(ledger.unbroken(eps)) / len(data) for eps in self.eps)
-                progress(Progress(min(meter.queries / max(total, 1), 0.99), unbroken))
-
-        for each in filter(None, (attack, self.follow_up)):
-            for work in each.rounds(ledger, threat):
-                scheduler.run(work, tick)
+        journal, earlier = (keeper.journal, keeper.spent) if keeper else (None, None)
+        scheduler = Scheduler(threat, ledger, verifier, subject.layout, search, self.hosts, journal, earlier)
+        self._search(scheduler, ledger, progress, keeper)
+        subject.layout = scheduler.crew.layout
         verdicts, concluded = conclude(ledger, clean.verdicts, verifier, settings["draws"])
         unaided = not isinstance(attack, Auto) and subject.surrogate is None
-        if unaided and meter.backwards and verdicts.unbroken.any():
+        if unaided and scheduler.spent.backwards and verdicts.unbroken.any():
             concluded += findings.about_suspects(subject.lenses.suspects)
-        cost = Cost(
-            forwards=meter.forwards + verifier.forwards,
-            backwards=meter.backwards,
-            idle=meter.idle,
-            rejected=meter.rejected,
-            devices=len(subject.layout.devices),
-            device_kind=subject.layout.devices[0].device_kind,
-            lanes=subject.layout.lanes,
-            seconds=time.perf_counter() - started,
-            compile_seconds=meter.compile_seconds,
-        )
+        seconds = time.perf_counter() - started
+        cost = Cost(**vars(scheduler.spent), **self._hardware(), seconds=seconds)
         # The subject's next job pays only for its own passes.
         verifier.forwards = 0
         noticed = (*subject.first_findings(), *ledger.findings, *concluded)
         outlook = None if ledger.outlook is None or ledger.stochastic else tuple(ledger.outlook.tolist())
         attacks = tuple(ledger.attacks)
         return Result(self.eps, threat, settings, attacks, outlook, noticed, cost, verdicts, data, shelf)
+
+    def _search(
+        self,
+        scheduler: Scheduler,
+        ledger: Ledger,
+        progress: Callable[[Progress], None] | None,
+        keeper: Keeper | None,
+    ) -> None:
+        attack, threat = self.attack, self.subject.threat
+        hardware = f"{describe_hardware(**self._hardware())}, in {self.precision}"
+
+        def tick() -> None:
+            if keeper is not None and keeper.due:
+                keeper.save(scheduler.spent, scheduler.crew.lock)
+            if progress is not None:
+                total = attack.expected_queries(ledger, threat) + ledger.queries_on_broken()
+                unbroken = tuple(len(ledger.unbroken(eps)) / len(ledger.data) for eps in self.eps)
+                queries = max(int(ledger.queries.sum()), scheduler.crew.queries)
+                progress(Progress(min(queries / max(total, 1), 0.99), unbroken, hardware))
+
+        try:
+            for each in filter(None, (attack, self.follow_up)):
+                for work in each.rounds(ledger, threat):
+                    scheduler.run(work, tick)
+            scheduler.finish()
+        except BaseException:
+            if keeper is not None and keeper.journal.has_news:
+                with contextlib.suppress(OSError):
+                    keeper.save(scheduler.spent, scheduler.crew.lock)
+            raise
+        if keeper is not None:
+            keeper.save(scheduler.spent, scheduler.crew.lock)
+
+    def _hardware(self) -> dict[str, Any]:
+        layout = self.subject.layout
+        devices, lanes = map(sum, zip(*self.hosts.gather([len(layout.devices), layout.lanes]), strict=True))
+        kind = layout.devices[0].device_kind
+        return {"devices": devices, "device_kind": kind, "lanes": lanes, "hosts": self.hosts.count}
 
 
 def describe_model(model: Classifier, shape: tuple[int, ...]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from jostle.engine import findings
 from jostle.engine.adaptive import head
@@ -11,12 +12,16 @@ from jostle.engine.adaptive.lenses import Lenses
 from jostle.engine.adaptive.views import with_fresh_draws
 from jostle.engine.classifier import Classifier
 from jostle.engine.data import Dataset
+from jostle.engine.devices import about_fallback
 from jostle.engine.errors import InputError
 from jostle.engine.findings import Finding
+from jostle.engine.hosts import Hosts
 from jostle.engine.keys import derive_key
+from jostle.engine.search.entries import unpack_verdicts
+from jostle.engine.search.harvest import SELECTION_DRAWS
 from jostle.engine.search.layout import choose_layout
-from jostle.engine.search.scheduler import SELECTION_DRAWS
 from jostle.engine.threats import Threat
+from jostle.engine.tuning.precision import FULL, faster_on, first_faithful
 from jostle.engine.verifier import Verdict, Verifier
 
 # Outputs may differ with the batch by this share of their spread, for rounding.
@@ -55,10 +60,11 @@ class Subject:
         threat: Threat,
         seed: int,
         batch_size: int | None,
+        devices: int | None,
         surrogate: Classifier | None = None,
     ) -> None:
         self.data, self.threat, self.seed, self.batch_size = data, threat, seed, batch_size
-        self.layout = choose_layout(model, data.inputs.shape, batch_size)
+        self.layout = choose_layout(model, data.inputs.shape, batch_size, devices)
         self.model, self.surrogate, self.verifier = model, surrogate, self._verifier(model)
         self.spare: Classifier | None = None
         if surrogate is not None:
@@ -98,9 +104,31 @@ class Subject:
         scores = self.clean.refusal[np.isfinite(self.clean.refusal)]
         return float(len(scores) and max(scores.std(), abs(np.median(scores)))) or 1.0
 
+    def fastest_precision(self) -> str:
+        """The lowest precision that the device gains from and that the model's gradients bear."""
+        if not (choices := faster_on(self.layout.devices[0])):
+            return FULL
+        lenses = self.lenses
+        # Rounding inside the model is where a little more of it can change everything.
+        if lenses.suspects or not lenses.differentiable(lenses.model):
+            return FULL
+        return first_faithful(lenses.model, lenses.sample, self.layout.platform, choices)
+
+    def agree_with(self, hosts: Hosts) -> None:
+        """Takes the first host's clean pass, since hosts that round differently would plan differently."""
+        if hosts.count > 1:
+            clean = self.clean
+            own = {"logits": clean.logits, "verdicts": np.array(clean.verdicts), "refusal": clean.refusal}
+            first = safetensors.numpy.load(
+                hosts.exchange(b"" if hosts.index else safetensors.numpy.save(own))[0]
+            )
+            self.clean = CleanPass(
+                clean.model, first["logits"], unpack_verdicts(first["verdicts"]), first["refusal"]
+            )
+
     def first_findings(self) -> list[Finding]:
         """What can be said before any attack."""
-        clean, noticed = self.clean, []
+        clean, noticed = self.clean, list(about_fallback(self.layout.platform))
         if self.data.inputs.channels_first:
             noticed.append(
                 Finding("layout", "note", "the data is NCHW; it was attacked, and is stored, as NHWC")

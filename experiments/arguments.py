@@ -17,7 +17,8 @@ from jostle.experiments.datasets import sources
 from jostle.experiments.datasets.base import Hints
 from jostle.models.defences.catalogue import DEFENCES, defend
 
-_PASSED_ON = ("seed", "target", "eot", "draws", "batch_size", "precision")
+_PASSED_ON = ("seed", "target", "eot", "draws", "batch_size", "devices", "precision")
+_UNRECORDED = ("out", "overwrite", "distributed", "coordinator_address", "num_processes", "process_id")
 
 
 class Arguments(NamedTuple):
@@ -49,12 +50,16 @@ def read(values: flags.FlagValues) -> Arguments:
         "threat": threat,
         "eps": eps,
         "ids": ids,
-        "surrogate": loading.model_from(values.surrogate, lambda: model.input_shape or x.shape[1:])
-        if values.surrogate
-        else None,
         **{name: values[name].value for name in _PASSED_ON},
     }
+    keywords["surrogate"] = companion(values.surrogate, keywords)
     return Arguments(keywords, model if values.defence else None)
+
+
+def companion(spec: str | None, keywords: dict[str, Any]) -> Classifier | None:
+    """Loads a second model for the same inputs, if one is named."""
+    shape = keywords["model"].input_shape or keywords["x"].shape[1:]
+    return loading.model_from(spec, lambda: shape) if spec else None
 
 
 def model_and_examples(
@@ -67,7 +72,7 @@ def model_and_examples(
         target: A class whose examples to leave out.
     """
     hints = Hints(**{field.name: values[field.name].value for field in dataclasses.fields(Hints)})
-    selection = sources.Selection(values.data, values.examples, hints, _framing(values))
+    selection = sources.Selection(values.data, values.examples, hints, framing(values))
     if values.sample is not None:
         selection.sample(values.sample, values.sample_seed)
     model = _model_for(values.model, selection.shapes)
@@ -83,12 +88,12 @@ def model_and_examples(
 
 
 def command_line(command: str, values: flags.FlagValues) -> str:
-    """The command with the flags that were given, on the command line or in files, but for where to save."""
-    given = [values[name] for name in values if values[name].present and name not in ("out", "overwrite")]
+    """The command with the flags that were given, also in files, but for where to run and save."""
+    given = [values[name] for name in values if values[name].present and name not in _UNRECORDED]
     return shlex.join(["jostle", command, *(flag.serialize() for flag in given)])
 
 
-def _framing(values: flags.FlagValues) -> sources.Framing:
+def framing(values: flags.FlagValues) -> sources.Framing:
     shape = share = None
     if values.image_shape is not None:
         found = re.fullmatch(

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import signal
 import sys
 import textwrap
 import warnings
@@ -14,6 +15,7 @@ import platformdirs
 from absl import flags
 
 from jostle.engine.errors import EvaluationWarning, InputError
+from jostle.experiments import cluster
 
 COMMANDS = {
     "demo": "unmask a fake defence, and measure a real one, on MNIST",
@@ -51,6 +53,8 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
         print(_help(inspect.getdoc(script) or "", values))
         return 0
     _cache_compiled_programs()
+    # A scheduler that pre-empts a job sends SIGTERM first, and an interrupted run saves its progress.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", EvaluationWarning)
@@ -59,16 +63,18 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
             return status
     except (InputError, flags.Error, OSError) as error:
         print(f"jostle: {' '.join(str(error).split())}", file=sys.stderr)
-        return 2
+        return cluster.leave(2)
     except jax.errors.JaxRuntimeError as error:
         # The message of a failed callback is a traceback, which ends in its cause.
         print(
             f"jostle: the model failed while running: {str(error).strip().splitlines()[-1]}", file=sys.stderr
         )
-        return 2
+        return cluster.leave(2)
     except KeyboardInterrupt:
         print("jostle: interrupted", file=sys.stderr)
-        return 130
+        return cluster.leave(130)
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
 
 
 def _parse(values: flags.FlagValues, argv: Sequence[str]) -> list[str]:

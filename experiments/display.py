@@ -34,7 +34,7 @@ def table(*columns: str) -> Table:
 def progress_bar(eps: Sequence[float]) -> Iterator[Callable[[Progress], None]]:
     """Shows time left and the robust accuracy so far: as a bar on a terminal, or now and then in a log."""
     output, started = console(stderr=True), time.monotonic()
-    logged = started
+    logged, hardware = started, ""
     columns = (rich.progress.BarColumn(), rich.progress.TextColumn("{task.description}", markup=False))
     with rich.progress.Progress(
         *columns, console=output, transient=True, disable=not output.is_terminal
@@ -42,8 +42,10 @@ def progress_bar(eps: Sequence[float]) -> Iterator[Callable[[Progress], None]]:
         task = bar.add_task("checking the model and compiling", total=1)
 
         def update(progress: Progress) -> None:
-            nonlocal logged
+            nonlocal logged, hardware
             now = time.monotonic()
+            if progress.hardware != hardware:
+                console().print(f"running on {(hardware := progress.hardware)}")
             minutes, seconds = divmod(
                 round((now - started) * (1 - progress.done) / max(progress.done, 1e-6)), 60
             )

@@ -1,28 +1,31 @@
-"""jostle evaluate --model=MODEL --data=FILE.npz --eps=RADII [--defence=NAME] [--out=RUN]
+"""jostle evaluate --model=MODEL --data=DATA --eps=RADII [--defence=NAME] [--out=RUN]
 
 Measures clean and robust accuracy. Exits with status 1 if the attack is known to be failing.
+The same command resumes an unfinished RUN. More restarts, budget or radii extend a finished one.
 """
 
 from absl import flags
 
 from jostle.engine.evaluate import evaluate
-from jostle.experiments import arguments, display, loading, options
+from jostle.experiments import arguments, cluster, display, options
 
 
 def define(values: flags.FlagValues) -> None:
     arguments.define(values, draws=200)
     options.define_attack(values)
+    cluster.define(values)
     define = options.Definer(values)
     define.text("baseline", None, "The undefended model to compare with. With --defence it is --model.")
-    define.text("out", None, "A folder to save the result and its report in.")
+    define.text("out", None, "A folder or a bucket's URL for progress, the result and its report.")
     define.switch("overwrite", False, "Replace the run in --out.")
 
 
 def run(values: flags.FlagValues, positional: list[str]) -> int:
     options.positional(positional)
-    attack = options.attack_from(values)
-    keywords, undefended = arguments.read(values)
-    baseline = loading.model_from(values.baseline) if values.baseline else undefended
+    attack, hosts = options.attack_from(values), cluster.join(values)
+    with hosts.together():
+        keywords, undefended = arguments.read(values)
+        baseline = arguments.companion(values.baseline, keywords) or undefended
     with display.progress_bar(keywords["eps"]) as progress:
         result = evaluate(
             **keywords,
@@ -33,7 +36,8 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
             command=arguments.command_line("evaluate", values),
             progress=progress,
         )
-    display.show(result)
-    if values.out:
+    if hosts.index == 0:
+        display.show(result)
+    if hosts.index == 0 and values.out:
         print(f"report: {values.out}/report.html")
     return 0 if result.trusted else 1

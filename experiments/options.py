@@ -12,8 +12,8 @@ from jostle.engine.attacks.catalogue import ATTACKS
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
 from jostle.engine.losses import LOSSES
-from jostle.engine.search.scheduler import PRECISIONS
 from jostle.engine.threats import THREATS, Threat
+from jostle.engine.tuning.precision import AUTO, PRECISIONS
 from jostle.experiments.datasets.pictures import INTERPOLATIONS
 
 _ATTACK_FLAGS = (
@@ -149,4 +149,5 @@ def define_search(values: flags.FlagValues) -> None:
     define = Definer(values)
     define.count("seed", 0, "Fixes every random draw.")
     define.count("batch_size", None, "The number of lanes. Chosen for you by default.")
-    define.choice("precision", "float32", list(PRECISIONS), "Of the search. Breaks are verified in float32.")
+    define.count("devices", None, "How many of this host's devices to use. By default, all.")
+    define.choice("precision", AUTO, [AUTO, *PRECISIONS], "Of the search. Breaks are verified in float32.")

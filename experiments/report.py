@@ -26,7 +26,8 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     (name,) = options.positional(arguments, "run folder to report on")
-    folder = Path(name).expanduser()
+    place = store.find_result(name)
+    folder = place.folder
     result = store.load_result(folder)
     eps = result.eps[result.level(values.eps or result.eps[-1])]
     if values.npz:
@@ -38,5 +39,9 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         print(f"wrote {len(written):,} verified images to {values.png}; rounding lost {len(lost):,} breaks")
     out = Path(values.out).expanduser() if values.out else folder
     pages.write(result, out)
-    print(*(f"wrote {out / page}" for page in (pages.HTML, pages.MARKDOWN, pages.LATEX)), sep="\n")
+    place.publish("report")
+    print(
+        *(f"wrote {values.out or name}/{page}" for page in (pages.HTML, pages.MARKDOWN, pages.LATEX)),
+        sep="\n",
+    )
     return 0

@@ -4,11 +4,9 @@ Checks a saved run again: every stored break must be inside the threat set and f
 figures must follow from the verdicts. Exits with status 1 if not.
 """
 
-from pathlib import Path
-
 from absl import flags
 
-from jostle.engine.results import store
+from jostle.engine.results import places, store
 from jostle.engine.results.recheck import recheck
 from jostle.engine.results.result import Status
 from jostle.experiments import loading, options
@@ -20,11 +18,11 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     (name,) = options.positional(arguments, "run folder to verify")
-    folder = Path(name).expanduser()
+    folder = store.find_result(name).folder
     result = store.load_result(folder)
     problems = recheck(result, loading.model_of_run(result, folder, values.model))
     if not store.summary_holds(folder, result):
-        problems.append(f"the summary in {store.MANIFEST} does not follow from the stored verdicts")
+        problems.append(f"the summary in {places.MANIFEST} does not follow from the stored verdicts")
     for problem in problems:
         print(f"FAILED: {problem}")
     if not problems:

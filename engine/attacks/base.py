@@ -142,8 +142,9 @@ class Item(NamedTuple):
         eps: The radius.
         run: What to do.
         start: A point of the threat set to carry on from.
-        listener: Is told how the run ended, and its best iterate, unless the run is cancelled. An
-            example's runs are told in the order of their items.
+        listener: Is told how the run ended, unless it is cancelled. An example's runs are told in the
+            order of their items.
+        keep_above: The listener also gets the best iterate of a run that passes this margin with no break.
     """
 
     example: int
@@ -151,6 +152,7 @@ class Item(NamedTuple):
     run: Run
     start: np.ndarray | None = None
     listener: Callable[[Outcome], None] | None = None
+    keep_above: float = np.inf
 
 
 class Round(NamedTuple):
@@ -161,12 +163,15 @@ class Round(NamedTuple):
         items: The work.
         lens: Where scores and gradients come from, if not from the default one of `ledger.lenses`.
         draws: Per query on a stochastic model, if fewer than the evaluation's `eot`.
+        series: Names the sequence of runs, if every example and epsilon gets the same one, with no listener.
+            More restarts may only add to its end. Saved progress then counts the runs, and lists none.
     """
 
     kernel: Kernel[Any]
     items: Iterator[Item]
     lens: Lens | None = None
     draws: int | None = None
+    series: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +181,11 @@ class Attack(abc.ABC):
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def built_in(self) -> bool:
+        """Whether jostle's version pins its code. If not, its progress is never resumed."""
+        return type(self).__module__.startswith("jostle.")
 
     @abc.abstractmethod
     def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
@@ -223,12 +233,16 @@ class RestartAttack(Attack):
         first = itertools.takewhile(lambda run: run.restart == 0, self.runs(ledger, threat))
         return self.restarts * sum(run.queries for run in first)
 
+    @property
+    def series(self) -> str:
+        return repr(self.describe() | {"restarts": None})
+
     def radii(self, ledger: Ledger) -> Sequence[float]:
         """The epsilons to run at."""
         return [eps for eps in ledger.eps if eps > 0]
 
     def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
-        yield Round(self.kernel(threat), self._items(ledger, self.runs(ledger, threat)))
+        yield Round(self.kernel(threat), self._items(ledger, self.runs(ledger, threat)), series=self.series)
         if self.restarts > 1:
             # Each doubling of the restarts is taken to break the same share of what is left as the last did.
             late = ledger.broken_with(self.name) & (ledger.broken_restart >= self.restarts / 2)

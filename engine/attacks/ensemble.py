@@ -19,6 +19,10 @@ class Ensemble(Attack):
         if not self.attacks:
             raise InputError("the list of attacks is empty")
 
+    @property
+    def built_in(self) -> bool:
+        return all(attack.built_in for attack in self.attacks)
+
     def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
         for attack in self.attacks:
             yield from attack.rounds(ledger, threat)

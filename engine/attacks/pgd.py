@@ -166,7 +166,7 @@ class PGD(RestartAttack):
         # A break moves an example's frontier down, where it gets its restarts again.
         while len(examples := np.flatnonzero(((radii := ledger.frontier()) != attacked) & (radii > 0))):
             runs = itertools.islice(self.runs(ledger, threat), 1, None)
-            yield Round(self.kernel(threat), items_at(ledger, examples, radii, runs))
+            yield Round(self.kernel(threat), items_at(ledger, examples, radii, runs), series=self.series)
             attacked = radii
 
     def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:

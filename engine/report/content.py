@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jostle.engine.epsilons import format_epsilon
-from jostle.engine.results.result import Result
+from jostle.engine.results.result import Result, describe_hardware
 
 MISSING, NOT_TRUSTED = "missing", "not trusted"
 
@@ -126,7 +126,8 @@ def price(result: Result) -> str:
     cost = result.cost
     return (
         f"{cost.forwards:,} forward and {cost.backwards:,} backward passes in {cost.seconds:.1f} s "
-        f"({cost.compile_seconds:.1f} s compiling) on {cost.devices} x {cost.device_kind}, {cost.lanes} lanes"
+        f"({cost.compile_seconds:.1f} s compiling) on "
+        + describe_hardware(cost.devices, cost.device_kind, cost.lanes, cost.hosts)
     )
 
 

@@ -28,6 +28,18 @@ def encode(figure: Figure, kind: str) -> bytes:
     return file.getvalue()
 
 
+def throughput(ours: dict[str, float], peers: dict[str, float]) -> Figure:
+    """Gradients per second, by the names of jostle's settings and of other libraries."""
+    figure = Figure((7, 1.2 + 0.35 * (len(ours) + len(peers))), layout="constrained")
+    axes = figure.subplots()
+    rates, colours = ours | peers, [_BLUE] * len(ours) + [_GREY] * len(peers)
+    axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt="{:,.0f}", padding=3)
+    axes.set_xlabel("gradients per second")
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+    return figure
+
+
 def accuracy_by_eps(result: Result) -> Figure:
     figure, axes = _axes(f"epsilon ({result.threat.name})", "accuracy")
     eps, shares = [0, *result.eps], [result.clean_accuracy, *result.verdicts.unbroken.mean(axis=0)]

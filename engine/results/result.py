@@ -42,8 +42,10 @@ class Cost:
         devices: How many ran the search.
         device_kind: What they were.
         lanes: The size of the pool, over all devices.
-        seconds: Wall time, with compilation.
+        seconds: Wall time, with compilation. This and the passes include what a resumed run spent before.
         compile_seconds: The part of it that went on compiling the search.
+        stepping_seconds: The part of it that lanes spent on the steps of attacks; 0 if not recorded.
+        hosts: How many processes the devices belong to.
     """
 
     forwards: int
@@ -55,6 +57,8 @@ class Cost:
     lanes: int
     seconds: float
     compile_seconds: float
+    stepping_seconds: float = 0.0
+    hosts: int = 1
 
     @property
     def passes(self) -> int:
@@ -290,6 +294,10 @@ class Result:
         doubt = "" if self.trusted else "; NOT TRUSTED"
         clean = f"{len(self.data)} examples: clean {self.clean_accuracy:.2%}"
         return f"<Result of {clean}; {self.threat.name} robust {robust}{doubt}>"
+
+
+def describe_hardware(devices: int, device_kind: str, lanes: int, hosts: int) -> str:
+    return f"{devices} x {device_kind}{f' on {hosts} hosts' * (hosts > 1)}, {lanes} lanes"
 
 
 def clopper_pearson(share: float, total: int) -> tuple[float, float]:

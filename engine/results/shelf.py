@@ -1,5 +1,8 @@
 """Inputs by key, in memory or in shards on disk."""
 
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -14,7 +17,7 @@ Key = tuple[int, int]
 
 
 class Shelf:
-    """Holds one array per key. With a folder, it keeps a bounded amount in memory.
+    """Holds one array per key. Past a bounded amount they go to its folder, or to a temporary one.
 
     A shard is a safetensors file of `keys` and `inputs`. Shards are never changed, and where a key
     stands in several, the last one counts.
@@ -58,9 +61,12 @@ class Shelf:
         return [found[key] for key in keys]
 
     def flush(self) -> None:
-        """Moves what is in memory to a new shard, if there is a folder."""
-        if self._folder is None or not self._memory:
+        """Moves what is in memory to a new shard."""
+        if not self._memory:
             return
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="jostle-"))
+            weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"{len(self.shards):05d}.safetensors"
         arrays = {

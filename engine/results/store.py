@@ -18,67 +18,42 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jostle.engine.attacks.base import CUSTOM
 from jostle.engine.data import Dataset, Inputs
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.files import read_manifest, write_atomically, write_manifest
 from jostle.engine.findings import Finding
+from jostle.engine.results.places import MANIFEST, STATE, Place, locate
 from jostle.engine.results.result import Baselines, Cost, Result, Verdicts
 from jostle.engine.results.shelf import Shelf, ShelvedArray
 from jostle.engine.threats import THREATS
 
-FORMAT, VERSION = "jostle result", 1
-MANIFEST = "result.json"
+FORMAT, VERSION = "jostle result", 2
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{8}")
-# A model's name and source, and the words of the command, have no bearing on the result.
-_LABELS = re.compile(r"(model|surrogate|baseline)\.(name|source)|command")
-
-
-def finished_run(folder: Path, settings: dict[str, Any]) -> Result | None:
-    """Returns the result in `folder`, if there is one, and refuses one with other settings."""
-    if not (folder / MANIFEST).exists():
-        return None
-    result = load_result(folder)
-    old, new = dict(_flatten(result.settings)), dict(_flatten(json.loads(json.dumps(settings))))
-    changed = [
-        name for name in {**new, **old} if old.get(name) != new.get(name) and not _LABELS.fullmatch(name)
-    ]
-    advice = "choose another folder, or overwrite it"
-    if changed:
-        # Where a whole group of settings is new or gone, its name says enough.
-        changed = [name for name in changed if name.partition(".")[0] not in changed or "." not in name]
-        raise InputError(f"{folder} holds a run that differs in {', '.join(changed)}; {advice}")
-    if CUSTOM in json.dumps(settings["attack"]):
-        raise InputError(
-            f"{folder} holds a run with a custom loss or step rule, which cannot be compared; {advice}"
-        )
-    if settings["model"]["host_code"]:
-        raise InputError(
-            f"{folder} holds a run of a model with host code, which cannot be compared; {advice}"
-        )
-    return result
+_UNFINISHED = ".unfinished"
 
 
 @contextlib.contextmanager
 def arrays_folder(folder: Path) -> Iterator[Path]:
-    """Makes the subfolder for a new result's arrays, and removes it if the result is never completed."""
-    created = not folder.exists()
+    """Makes the subfolder for a new result's arrays, in a folder that no other process is writing to.
+
+    It is removed if the result is never completed: here, or else by the next process to come.
+    """
     arrays = folder / f"arrays-{secrets.token_hex(4)}"
+    # Arrays that an unreadable manifest may name are kept.
+    if (in_use := _arrays_in_use(folder)) or not (folder / MANIFEST).exists():
+        for other in folder.iterdir():
+            if _ARRAYS.fullmatch(other.name) and other != in_use and (other / _UNFINISHED).exists():
+                shutil.rmtree(other, ignore_errors=True)
+    arrays.mkdir()
     try:
-        arrays.mkdir(parents=True)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-    try:
+        (arrays / _UNFINISHED).touch()
         yield arrays
-    except BaseException:
+    finally:
         if _arrays_in_use(folder) != arrays:
             shutil.rmtree(arrays, ignore_errors=True)
-            if created and not any(folder.iterdir()):
-                folder.rmdir()
-        raise
 
 
-def commit(result: Result, arrays: Path, overwrite: bool) -> None:
+def commit(result: Result, arrays: Path) -> None:
     """Completes a result whose adversarial shelf is kept in `arrays`."""
     folder, data, threat = arrays.parent, result.data, result.threat
     result.shelf.flush()
@@ -93,8 +68,6 @@ def commit(result: Result, arrays: Path, overwrite: bool) -> None:
     present = {name: np.array(column, order="C") for name, column in columns.items() if column is not None}
     write_atomically(arrays / "examples.safetensors", safetensors.numpy.save(present))
 
-    if (folder / MANIFEST).exists() and not overwrite:
-        raise InputError(f"another run has written to {folder} in the meantime")
     replaced = _arrays_in_use(folder)
     content = {
         "summary": result.summary(),
@@ -111,13 +84,27 @@ def commit(result: Result, arrays: Path, overwrite: bool) -> None:
         },
     }
     write_manifest(folder / MANIFEST, FORMAT, VERSION, content)
+    (arrays / _UNFINISHED).unlink()
     if replaced is not None:
         shutil.rmtree(replaced, ignore_errors=True)
 
 
+def find_result(where: str | Path) -> Place:
+    """Returns the place of a saved result, with its files at hand."""
+    place = locate(where)
+    place.fetch()
+    if not (place.folder / MANIFEST).is_file():
+        unfinished = "; it holds an unfinished run, which the same command resumes"
+        raise InputError(
+            f"{place.name} is not a {FORMAT} folder: it has no {MANIFEST}"
+            + unfinished * (place.folder / STATE).is_file()
+        )
+    return place
+
+
 def load_result(folder: str | Path) -> Result:
-    """Opens a saved result. Its inputs stay on disk until they are asked for."""
-    folder = Path(folder).expanduser().absolute()
+    """Opens a result in a folder or a bucket. Its inputs stay on disk until they are asked for."""
+    folder = find_result(folder).folder
     content = read_manifest(folder / MANIFEST, FORMAT, VERSION)
     try:
         return _assemble(content, _arrays_named(folder, content))
@@ -175,11 +162,3 @@ def _arrays_in_use(folder: Path) -> Path | None:
         return _arrays_named(folder, read_manifest(folder / MANIFEST, FORMAT, VERSION))
     except (KeyError, TypeError, ValueError):
         return None
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

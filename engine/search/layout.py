@@ -1,30 +1,41 @@
 """How many lanes to run, and how to spread them over cores and devices."""
 
 import dataclasses
+import hashlib
 import math
 import os
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
+import platformdirs
 
 from jostle.engine import programs
 from jostle.engine.classifier import Classifier
+from jostle.engine.files import write_atomically
 
-# The activations of one CPU stream should stay near the cache. An accelerator wants as many as fit.
+# The activations of one CPU stream should stay near the cache. An accelerator wants enough to be saturated,
+# and no more, since the lanes that a round cannot fill cost as much as the others.
 _CPU_BYTES = 2 * 2**20
 _CPU_LANES = (4, 32)
 _ACCELERATOR_LANES = (1, 2048)
-_ACCELERATOR_MEMORY_SHARE = 0.25
+_ACCELERATOR_BYTES, _ACCELERATOR_MEMORY_SHARE = 3 * 2**29, 0.25
 _ASSUMED_ACCELERATOR_BYTES = 2**33
 # Streams share the interpreter lock, so beyond this many XLA's own threads make better use of the cores.
 _MAX_STREAMS = 8
+_ACCELERATOR_STREAMS = 2
+_MAX_VERIFIER_BATCH = 128
+# A small round gets a pool this many times smaller. Each size is compiled, so there are few.
+_SMALLER, _LEAST_SMALL_POOL = 8, 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """`streams` independent pools, each with `per_device` lanes on each of `devices`.
 
-    XLA splits a small operation over CPU cores poorly, so a CPU gets one stream per core instead.
+    XLA splits a small operation over CPU cores poorly, so a CPU gets one stream per core instead. An
+    accelerator gets two, so that it steps one pool while the host serves the other.
     """
 
     devices: tuple[Any, ...]
@@ -43,6 +54,18 @@ class Layout:
     def lanes(self) -> int:
         return self.streams * self.pool_size
 
+    def fitted(self, runs: int) -> "Layout":
+        """Returns the layout for a round of only so many runs."""
+        smaller = dataclasses.replace(self, per_device=self.per_device // _SMALLER)
+        fits = smaller.per_device >= _LEAST_SMALL_POOL and runs <= 2 * smaller.lanes
+        return smaller.fitted(runs) if fits else self
+
+    def halved(self) -> "Layout | None":
+        """Returns a layout that needs half the memory, if there is one."""
+        if self.per_device > 1:
+            return dataclasses.replace(self, per_device=self.per_device // 2)
+        return dataclasses.replace(self, streams=self.streams // 2) if self.streams > 1 else None
+
     @property
     def compiler_options(self) -> dict[str, Any]:
         if self.platform != "cpu":
@@ -53,31 +76,65 @@ class Layout:
     @property
     def verifier_batch(self) -> int:
         """Small, since candidates are padded up to it, but enough to show whether examples interact."""
-        return max(self.per_device // 4, 2)
+        return min(max(self.per_device // 4, 2), _MAX_VERIFIER_BATCH)
 
 
-def choose_layout(model: Classifier, shape: tuple[int, ...], batch_size: int | None) -> Layout:
-    """Spreads `batch_size` lanes, or a number that suits the model and the device.
+def choose_layout(
+    model: Classifier, shape: tuple[int, ...], batch_size: int | None, count: int | None = None
+) -> Layout:
+    """Spreads lanes over `count` devices: `batch_size`, or as many as were measured or are estimated to suit.
 
     The choice never depends on the amount of work, so that more restarts compile nothing new.
     """
-    devices = jax.local_devices()[:batch_size]
+    devices = jax.local_devices()[:count]
+    batch_size = batch_size or _remembered_size(model, shape, devices)
+    devices = devices[:batch_size]
     jaxpr = model.trace(2, shape).program.jaxpr
     equations = list(programs.equations(jaxpr))
-    streams = 1
-    # Python code that a model calls back into may not be safe to run from two threads.
-    if devices[0].platform == "cpu" and len(devices) == 1 and not model.calls_back(shape):
-        streams = min(_cores(), _MAX_STREAMS)
+    if model.calls_back(shape):
+        # Python code that a model calls back into may not be safe to run from two threads.
+        streams = 1
+    elif devices[0].platform == "cpu":
+        streams = min(_cores(), _MAX_STREAMS) if len(devices) == 1 else 1
+    else:
+        streams = _ACCELERATOR_STREAMS
     if batch_size is not None:
-        streams = max(count for count in range(1, streams + 1) if batch_size % count == 0)
+        streams = max(count for count in range(1, streams + 1) if batch_size // len(devices) % count == 0)
         return Layout(tuple(devices), streams, batch_size // (streams * len(devices)))
     lane_bytes = 4 * (8 * math.prod(shape) + _activations(equations))
     if devices[0].platform == "cpu":
         room, (least, most) = float(_CPU_BYTES), _CPU_LANES
     else:
         memory = (devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_ACCELERATOR_BYTES)
-        room, (least, most) = memory * _ACCELERATOR_MEMORY_SHARE / 4, _ACCELERATOR_LANES
+        room, (least, most) = (
+            min(memory * _ACCELERATOR_MEMORY_SHARE / 4, _ACCELERATOR_BYTES),
+            _ACCELERATOR_LANES,
+        )
     return Layout(tuple(devices), streams, min(2 ** int(math.log2(max(room / lane_bytes, least))), most))
+
+
+def size_key(model: Classifier, shape: tuple[int, ...], devices: Sequence[Any]) -> str:
+    """Stands for an architecture on this hardware."""
+    subject = (model.fingerprints(shape)["program"], devices[0].device_kind, len(devices), _cores())
+    return hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
+
+
+def remember_size(key: str, lanes: int) -> Path:
+    """Makes a measured number of lanes the default, and returns the file that holds it."""
+    _sizes().mkdir(parents=True, exist_ok=True)
+    write_atomically(_sizes() / key, str(lanes).encode())
+    return _sizes() / key
+
+
+def _remembered_size(model: Classifier, shape: tuple[int, ...], devices: Sequence[Any]) -> int | None:
+    try:
+        return max(int((_sizes() / size_key(model, shape, devices)).read_bytes()), 1)
+    except (OSError, ValueError):
+        return None
+
+
+def _sizes() -> Path:
+    return platformdirs.user_cache_path("jostle") / "lanes"
 
 
 def _cores() -> int:

@@ -8,7 +8,7 @@ up the same for any number of lanes, threads or devices.
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
         informed: Whether the attack had anything to go on: a gradient other than zero, or moving scores.
         doubt: The radius within which the model gave NaN, or infinity.
         bad_gradients: How many gradient entries were NaN or infinite.
-        best_x: The best iterate, if the ticket has a listener.
+        best_x: The best iterate, if the ticket wants it.
         slope: The dual norm of the first gradient.
     """
 
@@ -63,6 +63,9 @@ class Ticket:
         uses_gradient: Whether the run asks for gradients.
         restart: The run's number.
         listener: Is given the outcome when it is committed.
+        keep_above: The margin beyond which the listener wants the best iterate too.
+        item: What the lane needs to start the run.
+        address: Where the journal is to record the run, if anywhere.
     """
 
     example: int
@@ -72,8 +75,17 @@ class Ticket:
     uses_gradient: bool
     restart: int = 0
     listener: Callable[[Outcome], None] | None = None
+    keep_above: float = np.inf
+    item: Any = None
+    address: Any = None
     cancelled: bool = False
     outcome: Outcome | None = None
+
+    def is_broken_by(self, outcome: Outcome) -> bool:
+        return any(found.verdict.distance <= self.eps for found in outcome.candidates)
+
+    def wants_point(self, outcome: Outcome) -> bool:
+        return outcome.margin > self.keep_above and not self.is_broken_by(outcome)
 
 
 class Ledger:
@@ -98,6 +110,7 @@ class Ledger:
         outlook: Per epsilon, an attack's estimate of how many more breaks as much work again would find.
         attacks: The names of the attacks that have run.
         shelf: The best inputs, keyed by (example, 0), or by (example, epsilon's index) if stochastic.
+        recorder: Is told of each commit, without the candidates that nothing had a use for.
     """
 
     def __init__(
@@ -136,6 +149,7 @@ class Ledger:
         self.outlook: np.ndarray | None = None
         self.attacks: list[str] = []
         self.bad_gradients = 0
+        self.recorder: Callable[[Ticket, Outcome, int], None] | None = None
         # The (share of wrong draws, margin) of the input on the shelf, for a stochastic model.
         self._chosen = np.repeat([[(verdict.wrong, verdict.margin)] for verdict in clean], len(eps), axis=1)
         # Work at or above this radius is cancelled. Unlike `distance`, it does not wait for earlier runs.
@@ -194,7 +208,7 @@ class Ledger:
             return
         ticket.outcome = outcome
         queue = self._pending[ticket.example]
-        if not self.stochastic and any(found.verdict.distance <= ticket.eps for found in outcome.candidates):
+        if not self.stochastic and ticket.is_broken_by(outcome):
             self._cancel(ticket.example, ticket.eps, list(queue)[queue.index(ticket) + 1 :])
         while queue and (queue[0].cancelled or queue[0].outcome is not None):
             first = queue.popleft()
@@ -222,22 +236,29 @@ class Ledger:
         level = int(np.searchsorted(self.eps, ticket.eps))
         self.queries[example, level] += outcome.queries
         self.margin[example, level:] = np.maximum(self.margin[example, level:], outcome.margin)
-        for x_adv, verdict in outcome.candidates:
-            if self.stochastic:
-                self._choose(example, level, x_adv, verdict)
-                if verdict.wrong == 1:
-                    self._record_break(ticket, ticket.eps, passes)
-            elif verdict.distance < self.distance[example]:
+        kept = [found for found in outcome.candidates if self._keep(ticket, level, *found, passes)]
+        if self.recorder is not None:
+            self.recorder(ticket, outcome if ticket.listener else outcome._replace(candidates=kept), passes)
+
+    def _keep(self, ticket: Ticket, lowest: int, x_adv: np.ndarray, verdict: Verdict, passes: int) -> bool:
+        """Puts a candidate on the shelf wherever it is the best so far. Returns whether it mattered."""
+        example = ticket.example
+        if not self.stochastic:
+            if nearer := verdict.distance < self.distance[example]:
                 self.shelf.put((example, 0), x_adv)
                 self.prediction[example, np.array(self.eps) >= verdict.distance] = verdict.prediction
                 self._record_break(ticket, verdict.distance, passes)
-
-    def _choose(self, example: int, lowest: int, x_adv: np.ndarray, verdict: Verdict) -> None:
+            return bool(nearer)
         score = (verdict.wrong, verdict.margin)
-        for level in range(lowest, len(self.eps)):
-            if score > tuple(self._chosen[example, level]):
-                self._chosen[example, level], self.prediction[example, level] = score, verdict.prediction
-                self.shelf.put((example, level), x_adv)
+        levels = [
+            level for level in range(lowest, len(self.eps)) if score > tuple(self._chosen[example, level])
+        ]
+        for level in levels:
+            self._chosen[example, level], self.prediction[example, level] = score, verdict.prediction
+            self.shelf.put((example, level), x_adv)
+        if verdict.wrong == 1:
+            self._record_break(ticket, ticket.eps, passes)
+        return bool(levels) or verdict.wrong == 1
 
     def _record_break(self, ticket: Ticket, distance: float, passes: int) -> None:
         example = ticket.example

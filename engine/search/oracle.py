@@ -39,6 +39,10 @@ class Oracle:
     def weights(self) -> list[Any]:
         return [self.model.weights, self.guide and self.guide.weights]
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return (self.guide or self.model).compiler_options
+
     def ask(
         self,
         weights: list[Any],

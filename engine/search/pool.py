@@ -1,7 +1,8 @@
 """The device side of the scheduler: a fixed-shape pool of lanes, each running a kernel on one task.
 
 Two programs serve a pool for good. `refill` starts new tasks in chosen lanes. `advance` steps all the
-lanes, with no trip to the host, until enough of them have stopped to be worth refilling.
+lanes, with no trip to the host, until enough of them have stopped to be worth refilling. Devices do
+not talk to each other, so pools may be driven from several threads.
 """
 
 import functools
@@ -75,16 +76,16 @@ class Controls(NamedTuple):
         clearance: The margin that makes a break safe from rounding.
         pause: Whether a lane stops at such a break.
         patience: Return once stopped lanes have idled for this many queries in all.
-        max_steps: Return after this many steps at the latest.
         refusal_unit: The typical size of the model's score for refusing an input.
+        max_steps: Return after this many steps at the latest.
     """
 
     draws: Any
     clearance: Any
     pause: Any
     patience: Any
-    max_steps: Any
     refusal_unit: Any
+    max_steps: Any = np.int32(1)
 
 
 class Pool:
@@ -97,8 +98,9 @@ class Pool:
             layout,
             self._advance,
             (_WHOLE, _WHOLE, _WHOLE, _SPLIT, _SPLIT, _SPLIT, _SPLIT),
-            (_SPLIT, _WHOLE),
+            (_SPLIT, _SPLIT),
             (4,),
+            oracle.compiler_options,
         )
 
     def replicate(self, tree: Any) -> Any:
@@ -112,10 +114,6 @@ class Pool:
         placed: tuple[Task, Lane] = jax.device_put(zeros, NamedSharding(self._mesh, _SPLIT))
         return placed
 
-    def _total(self, count: Array) -> Array:
-        total: Array = lax.psum(count, _AXIS) if self._mesh.size > 1 else count
-        return total
-
     def _advance(
         self,
         weights: list[Any],
@@ -126,14 +124,14 @@ class Pool:
         running: Array,
         rejected: Array,
     ) -> tuple[Lane, Array]:
-        """Steps the `running` lanes, and returns them with the number of steps taken.
+        """Steps the `running` lanes of one device, and returns them with the number of steps taken.
 
         A lane whose candidate was `rejected` forgets it, so that its next one is offered too.
         """
         record = lanes.record
         score, promising = jnp.where(rejected, -jnp.inf, record.score), record.promising & ~rejected
         lanes = lanes._replace(record=record._replace(running=running, score=score, promising=promising))
-        at_first = self._total(jnp.sum(running, dtype=jnp.int32))
+        at_first = jnp.sum(running, dtype=jnp.int32)
 
         def worth_going_on(carry: tuple[Lane, Array, Array, Array]) -> Array:
             _, steps, busy, idled = carry
@@ -143,13 +141,13 @@ class Pool:
         def step(carry: tuple[Lane, Array, Array, Array]) -> tuple[Lane, Array, Array, Array]:
             lanes, steps, _, idled = carry
             lanes = _select(lanes.record.running, self._step(weights, threat, controls, tasks, lanes), lanes)
-            busy = self._total(jnp.sum(lanes.record.running, dtype=jnp.int32))
+            busy = jnp.sum(lanes.record.running, dtype=jnp.int32)
             return lanes, steps + 1, busy, idled + at_first - busy
 
         lanes, steps, _, _ = lax.while_loop(
             worth_going_on, step, (lanes, jnp.int32(0), at_first, jnp.int32(0))
         )
-        return lanes, steps
+        return lanes, steps[None]
 
     def _step(self, weights: list[Any], threat: Threat, controls: Controls, tasks: Task, lanes: Lane) -> Lane:
         index = lanes.record.queries
@@ -236,7 +234,12 @@ def _mesh(layout: Layout) -> Mesh:
 
 
 def _program(
-    layout: Layout, function: Callable[..., Any], inputs: Any, outputs: Any, donated: tuple[int, ...]
+    layout: Layout,
+    function: Callable[..., Any],
+    inputs: Any,
+    outputs: Any,
+    donated: tuple[int, ...],
+    options: dict[str, Any],
 ) -> Any:
     mesh = _mesh(layout)
     if mesh.size > 1:
@@ -247,7 +250,7 @@ def _program(
         in_shardings=inputs,
         out_shardings=outputs,
         donate_argnums=donated,
-        compiler_options=layout.compiler_options,
+        compiler_options=layout.compiler_options | options,
     )
 
 
@@ -258,7 +261,7 @@ def _refill_program(kernel: Kernel[Any], classes: int, layout: Layout) -> Any:
     def refill(threat: Threat, tasks: Task, lanes: Lane, new: Task, chosen: Array) -> Any:
         return _select(chosen, (new, _start(kernel, classes, threat, new)), (tasks, lanes))
 
-    return _program(layout, refill, (_WHOLE, _SPLIT, _SPLIT, _SPLIT, _SPLIT), _SPLIT, (1, 2))
+    return _program(layout, refill, (_WHOLE, _SPLIT, _SPLIT, _SPLIT, _SPLIT), _SPLIT, (1, 2), {})
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -1,8 +1,11 @@
 """The host's view of one pool: which ticket each lane holds, and the arrays that go to and from it."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jostle.engine.attacks.base import MAX_KNOBS, Item, Task
@@ -11,6 +14,9 @@ from jostle.engine.losses import Aim
 from jostle.engine.search.ledger import Ledger, Ticket
 from jostle.engine.search.pool import Controls, Pool, Record
 from jostle.engine.threats import Threat
+
+# Between trips to the host, which is how long an interrupt or a cancellation can wait.
+_MAX_STEPS, _TRIP_SECONDS = 128, 1.0
 
 
 class Stream:
@@ -25,15 +31,31 @@ class Stream:
         self.pool, self._weights, self._ledger = pool, weights, ledger
         self.tickets: list[Ticket | None] = [None] * size
         self.rejected = np.zeros(size, bool)
+        self._max_steps = 1
         self._threat = pool.replicate(threat)
         self._new = blank_tasks(size, ledger.data.inputs.shape)
         self._tasks, self._lanes = pool.empty(threat, self._new)
 
-    def start(self, slots: Sequence[int], items: Sequence[Item]) -> None:
-        """Starts each item in its lane."""
+    def held(self, slot: int) -> Ticket:
+        ticket = self.tickets[slot]
+        assert ticket is not None
+        return ticket
+
+    def take(self, tickets: Iterator[Ticket]) -> list[int]:
+        """Gives the next tickets to the lanes that are free or cancelled, and returns those lanes."""
+        slots = []
+        for slot, ticket in enumerate(self.tickets):
+            if ticket is None or ticket.cancelled:
+                self.tickets[slot] = taken = next((each for each in tickets if not each.cancelled), None)
+                slots += [slot] * (taken is not None)
+        return slots
+
+    def start(self, slots: Sequence[int]) -> None:
+        """Starts the run of each of these lanes' tickets."""
+        items: list[Item] = [self.held(slot).item for slot in slots]
         ledger, data = self._ledger, self._ledger.data
         new: Any = self._new
-        for slot, (example, eps, run, _, _) in zip(slots, items, strict=True):
+        for slot, (example, eps, run, *_) in zip(slots, items, strict=True):
             up, down = (-1, data.labels[example]) if data.targets is None else (data.targets[example], -1)
             rival = ledger.rival(example, run.rank) if run.rank else up
             new.goal.up[slot], new.goal.down[slot], new.aim.up[slot], new.aim.down[slot] = (
@@ -60,16 +82,23 @@ class Stream:
             if item.start is not None:
                 new.start[slot] = item.start
         self._tasks, self._lanes = self.pool.refill(self._threat, self._tasks, self._lanes, new, chosen)
+        # The host arrays are used again, and the time that this takes is no part of the steps.
+        jax.block_until_ready(self._tasks.eps)
 
-    def advance(self, controls: Controls) -> tuple[Record, int]:
-        """Runs the lanes that hold a ticket, and returns their records and the number of steps taken."""
-        running = np.array([ticket is not None for ticket in self.tickets])
+    def advance(self, controls: Controls) -> tuple[Record, int, float]:
+        """Runs the lanes that hold a ticket. Returns their records, the steps of all lanes, and seconds."""
+        running, started = np.array([ticket is not None for ticket in self.tickets]), time.perf_counter()
+        controls = controls._replace(max_steps=np.int32(self._max_steps))
         self._lanes, steps = self.pool.advance(
             self._weights, self._threat, controls, self._tasks, self._lanes, running, self.rejected
         )
         self.rejected = np.zeros_like(running)
         # Copies, since the next call reuses these buffers.
-        return Record(*(np.array(field) for field in self._lanes.record)), int(steps)  # type: ignore[arg-type]
+        record, steps = jax.tree.map(np.array, jax.device_get((self._lanes.record, steps)))
+        seconds = time.perf_counter() - started
+        if steps.any():
+            self._max_steps = min(math.ceil(steps.max() * _TRIP_SECONDS / seconds), _MAX_STEPS)
+        return record, int(steps.sum()) * len(running) // len(steps), seconds
 
     def best(self, slots: Sequence[int]) -> np.ndarray:
         """Returns the best iterate of each lane."""

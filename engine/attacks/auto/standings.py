@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -9,9 +10,9 @@ import numpy as np
 
 from jostle.engine.attacks.auto.moves import PROBE, Move
 from jostle.engine.attacks.base import MAX_RIVALS, Item, Round, Run, rival_count, rival_ranks
+from jostle.engine.results.shelf import Key, Shelf
 from jostle.engine.search.ledger import Ledger, Outcome
 
-_POINT_BYTES = 2**28
 # A break shows only that the move could close the gap, so it is credited with somewhat more.
 _BREAK_CREDIT = 1.5
 Work = list[tuple[int, Move, int | None]]
@@ -48,8 +49,9 @@ class Standings:
         self._attempts: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(examples, int))
         self._rival_margin = np.zeros((examples, rival_count(ledger)))
         self._warm: set[str] = set()
-        self._points: dict[int, np.ndarray] = {}
-        self._most_points = max(_POINT_BYTES // (4 * math.prod(ledger.data.inputs.shape)), 1)
+        # A round still reads the points that it began with, so each is kept under a key of its own.
+        self._points: dict[int, Key] = {}
+        self._shelf, self._versions = Shelf(), itertools.count()
 
     def unbroken(self) -> np.ndarray:
         return np.flatnonzero(self.radius > 0)
@@ -80,7 +82,6 @@ class Standings:
 
     def _items(self, work: Work) -> Iterator[Item]:
         """Items are made lazily, from the standings as they were when this was called."""
-        self._keep_nearest_points()
         margin, worked, points = self.margin.copy(), self.worked.copy(), self._points.copy()
         nearest = 1 + np.argsort(-self._rival_margin, axis=1, kind="stable")
 
@@ -96,8 +97,9 @@ class Standings:
                 example,
                 float(self.radius[example]),
                 run,
-                points.get(example) if move.warm else None,
+                self._shelf.take([points[example]])[0] if move.warm and example in points else None,
                 listener,
+                margin[example],
             )
 
         return (item(*each) for each in work)
@@ -125,14 +127,7 @@ class Standings:
             for name in self._warm:
                 self.tries[name][example] = int(name == move.name)
         self.margin[example] = margin
-        assert outcome.best_x is not None
         self._points.pop(example, None)
-        if not move.kernel.leaves_ball:
-            self._points[example] = outcome.best_x.copy()
-        if len(self._points) > 2 * self._most_points:
-            self._keep_nearest_points()
-
-    def _keep_nearest_points(self) -> None:
-        ranked = sorted(self._points, key=lambda example: (-self.margin[example], example))
-        for example in ranked[self._most_points :]:
-            del self._points[example]
+        if outcome.best_x is not None and not move.kernel.leaves_ball:
+            self._points[example] = key = (example, next(self._versions))
+            self._shelf.put(key, outcome.best_x)

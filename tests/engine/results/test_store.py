@@ -18,7 +18,11 @@ def run(out, **changes):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and "progress" not in path.parts and path.name != ".lock"
+    }
 
 
 @pytest.mark.parametrize(
@@ -67,7 +71,8 @@ def test_version_1_still_opens():
         ({"model": CASE.wrapped(lambda z: 2 * z)}, "model.program"),
         ({"x": CASE.x[::-1], "y": CASE.y[::-1]}, "data.fingerprint"),
         ({"threat": jostle.L2()}, "threat.norm"),
-        ({"attack": jostle.PGD(5, 3)}, "attack.restarts"),
+        ({"attack": jostle.PGD(5, 1)}, "attack.restarts"),
+        ({"attack": jostle.PGD(6, 3)}, "attack.steps"),
         ({"seed": 1}, "seed"),
     ],
 )
@@ -93,7 +98,8 @@ def test_overwriting_replaces_the_run_and_nothing_else(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     run(tmp_path, eps=0.02, overwrite=True)
     assert jostle.load_result(tmp_path).eps == (0.02,)
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.glob("arrays-*"))) == 1
+    assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 def test_a_failed_overwrite_keeps_the_old_run(tmp_path, monkeypatch):

@@ -45,7 +45,7 @@ def test_kernels_lower_for_accelerators(name, threat, precision):
     )
     threat, new, flags = threat.bind(SHAPE), blank_tasks(LANES, SHAPE), np.ones(LANES, bool)
     tasks, lanes = pool.empty(threat, new)
-    controls = Controls(np.int32(1), np.float32(0), np.True_, np.int32(1), np.int32(1), np.float32(1))
+    controls = Controls(np.int32(1), np.float32(0), np.True_, np.int32(1), np.float32(1))
     calls = {
         pool.refill: (threat, tasks, lanes, new, flags),
         pool.advance: (oracle.weights, threat, controls, tasks, lanes, flags, flags),

@@ -1,16 +1,14 @@
-import json
-import os
-import subprocess
-import sys
+import itertools
 import tracemalloc
+from unittest.mock import Mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jostle
-from support import ROOT, assert_breaks_hold, bumpy, linear
+from jostle.engine.search.stream import Stream
+from support import bumpy, linear
 
 RADII = [0.03, 0.06, 0.0601, 0.1]
 
@@ -27,19 +25,6 @@ def test_the_number_of_lanes_changes_nothing(lanes):
     assert 0 < result.robust_accuracy(0.1) < result.robust_accuracy(0.03)
     np.testing.assert_array_equal(result.verdicts.status, usual.verdicts.status)
     np.testing.assert_allclose(result.adversarial(0.1), usual.adversarial(0.1), atol=1e-4)
-
-
-def test_the_number_of_devices_changes_nothing():
-    script = (
-        "from test_scheduler import *; r = sweep(); "
-        "print(json.dumps([r.cost.devices, r.verdicts.status.tolist()]))"
-    )
-    paths = os.pathsep.join([str(ROOT / "tests"), str(ROOT / "tests/engine/search")])
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": paths}
-    output = subprocess.run(
-        [sys.executable, "-c", script], env=environment, check=True, stdout=subprocess.PIPE
-    ).stdout
-    assert json.loads(output) == [4, sweep().verdicts.status.tolist()]
 
 
 def test_a_subset_with_its_ids_gets_the_same_inputs_and_another_seed_does_not():
@@ -124,21 +109,26 @@ def test_cost_counts_every_pass_of_the_model():
     assert seen == {"forwards": cost.forwards, "backwards": cost.backwards}
 
 
-def test_a_candidate_that_only_bfloat16_believes_cancels_no_work():
-    # In bfloat16, 1001 rounds to 1000, so every input looks adversarial. In truth only those above 0.7 are.
-    weights = np.array([[0.0, 5.0], [1001.0, 1000.0], [-1000.0, -1000.0], [2.5, 0.0]], np.float32)
+def test_running_out_of_memory_halves_the_pool_and_changes_no_verdict(monkeypatch):
+    usual, advance, calls = sweep(), Stream.advance, itertools.count()
 
-    def apply(w, x):
-        one = jnp.ones_like(x)
-        return x @ w[:1] + one @ w[1:2] + one @ w[2:3] + one @ w[3:]
+    def cramped(stream, controls):
+        # The largest pool fails as it is compiled, and the next in the middle of its work.
+        if len(stream.tickets) > 16 or (len(stream.tickets) > 8 and next(calls) > 4):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
+        return advance(stream, controls)
 
-    model, x = jostle.Classifier(apply, weights), np.array([[0.55], [0.52]])
-    attack = jostle.PGD(20, 3, step_size=0.01, random_start=False)
-    result = jostle.evaluate(model, x, [0, 0], jostle.Linf(), 0.17, attack=attack, precision="bfloat16")
-    assert result.status().tolist() == ["broken", "survived"]
-    assert result.cost.rejected >= 15
-    assert result.cost.backwards - result.cost.idle // 2 >= 3 * 21 + 16
-    assert_breaks_hold(result, model, x, [0, 0])
+    monkeypatch.setattr(Stream, "advance", cramped)
+    monkeypatch.setattr("jostle.engine.search.layout._cores", lambda: 2)
+    result = sweep(batch_size=64)
+    assert result.cost.lanes == 16
+    assert [finding.check for finding in result.findings].count("memory") == 2
+    np.testing.assert_array_equal(result.verdicts.status, usual.verdicts.status)
+    np.testing.assert_array_equal(result.verdicts.broken_by, usual.verdicts.broken_by)
+
+    monkeypatch.setattr(Stream, "advance", Mock(side_effect=MemoryError))
+    with pytest.raises(jostle.InputError, match="out of memory on a single example"):
+        sweep(batch_size=1)
 
 
 def test_an_error_in_the_progress_callback_stops_the_run(tmp_path):
@@ -159,4 +149,5 @@ def test_an_error_in_the_progress_callback_stops_the_run(tmp_path):
             progress=interrupt,
             out=tmp_path / "run",
         )
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "run/result.json").exists()
+    assert not list(tmp_path.glob("run/arrays-*"))

@@ -1,0 +1,236 @@
+"""The lanes of one host: hands them tickets, has their candidates verified, retires and refills them."""
+
+import concurrent.futures
+import dataclasses
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jostle.engine import findings
+from jostle.engine.adaptive.lenses import Lens
+from jostle.engine.attacks.base import Kernel, Round
+from jostle.engine.classifier import Classifier
+from jostle.engine.errors import InputError
+from jostle.engine.search.harvest import harvest
+from jostle.engine.search.layout import Layout
+from jostle.engine.search.ledger import Ledger, Outcome, Ticket
+from jostle.engine.search.oracle import Oracle
+from jostle.engine.search.pool import Controls, Pool
+from jostle.engine.search.stream import Stream
+from jostle.engine.threats import Threat
+from jostle.engine.tuning.precision import FULL, PRECISIONS, frozen_at
+from jostle.engine.verifier import Verifier
+
+_TICK_SECONDS = 0.2
+# A near miss holds up its example's later outcomes, so it waits for at most this many runs per lane.
+_NEAR_MISS_WAIT = 64
+Tick = Callable[[], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How the search runs.
+
+    Attributes:
+        eot: Draws per query.
+        precision: One of `PRECISIONS`.
+        refusal_unit: The typical size of the model's score for refusing an input.
+        early_exit: Whether a lane stops at a break. Off only to measure throughput.
+    """
+
+    eot: int = 1
+    precision: str = FULL
+    refusal_unit: float = 1.0
+    early_exit: bool = True
+
+
+@dataclasses.dataclass
+class Meter:
+    """What the search of one host has spent, with the meanings of `Cost`."""
+
+    forwards: int = 0
+    backwards: int = 0
+    idle: int = 0
+    rejected: int = 0
+    compile_seconds: float = 0.0
+    stepping_seconds: float = 0.0
+
+
+class Crew:
+    """Runs tickets on this host's devices, and settles them in the ledger.
+
+    Attributes:
+        layout: The lanes, which are halved whenever memory runs out.
+        lock: Is held while the ledger or the meter changes.
+        queries: How many the lanes have made, in finished runs and in unfinished ones.
+    """
+
+    def __init__(
+        self,
+        threat: Threat,
+        ledger: Ledger,
+        verifier: Verifier,
+        layout: Layout,
+        settings: Settings,
+        passes: Callable[[], int],
+    ) -> None:
+        self.meter, self.layout, self.lock = Meter(), layout, threading.Lock()
+        self._threat, self._ledger, self._verifier, self._settings = threat, ledger, verifier, settings
+        self._passes, self.queries = passes, 0
+        self._streams: dict[tuple[Kernel[Any], Lens, str, Layout], list[Stream]] = {}
+        self._near_misses: list[Ticket] = []
+        self._stop = threading.Event()
+
+    def run(self, work: Round, tickets: Iterator[Ticket], tick: Tick) -> None:
+        """Settles all of `tickets`, calling `tick` a few times a second. `work` has a lens and draws.
+
+        Rounding hides the small differences of score by which some kernels steer, so they get full
+        precision. The others have their near misses run again at full precision.
+        """
+        rough = work.kernel.uses_gradient and not work.kernel.leaves_ball
+        precision = self._settings.precision if rough else FULL
+        while first := next((ticket for ticket in tickets if not ticket.cancelled), None):
+            self._complete(work, precision, self._until_due(itertools.chain([first], tickets)), tick)
+            again, self._near_misses = self._near_misses, []
+            if again:
+                self._complete(work, FULL, iter(again), tick)
+
+    def _until_due(self, tickets: Iterator[Ticket]) -> Iterator[Ticket]:
+        waited = 0
+        while waited < _NEAR_MISS_WAIT * self.layout.lanes and (ticket := next(tickets, None)):
+            waited += bool(self._near_misses)
+            yield ticket
+
+    def _complete(self, work: Round, precision: str, tickets: Iterator[Ticket], tick: Tick) -> None:
+        while True:
+            first = list(itertools.islice(tickets, self.layout.lanes))
+            layout, tickets = self.layout.fitted(len(first)), itertools.chain(first, tickets)
+            try:
+                return self._drive_all(work, precision, layout, tickets, tick)
+            except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+                if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+                    raise
+            # Outside the handler, so that its traceback no longer keeps the old pool alive.
+            tickets = itertools.chain(self._shrink(work), tickets)
+
+    def _shrink(self, work: Round) -> list[Ticket]:
+        """Halves the lanes, and returns the tickets that they held."""
+        if (smaller := self.layout.halved()) is None:
+            raise InputError("the device runs out of memory on a single example of this model")
+        streams = itertools.chain.from_iterable(self._streams.values())
+        held = [ticket for stream in streams for ticket in stream.tickets if ticket]
+        lenses = filter(None, [work.lens, *(lens for _, lens, _, _ in self._streams)])
+        models = [self._ledger.lenses.true, *(model for lens in lenses for model in (lens.model, lens.guide))]
+        for model in filter(None, models):
+            model.forget("frozen", "pool", "weights")
+        self._streams.clear()
+        self._ledger.findings.append(findings.out_of_memory(self.layout.lanes, smaller.lanes))
+        self.layout = smaller
+        return held
+
+    def _drive_all(
+        self, work: Round, precision: str, layout: Layout, tickets: Iterator[Ticket], tick: Tick
+    ) -> None:
+        assert work.lens is not None
+        assert work.draws is not None
+        controls = self._controls(precision, work.draws, layout.per_device)
+        streams = self._prepare(work.kernel, work.lens, precision, layout, controls)
+        price = work.lens.passes(work.draws, work.kernel.uses_gradient)
+        self._stop.clear()
+        with concurrent.futures.ThreadPoolExecutor(len(streams)) as executor:
+            try:
+                jobs = ((stream, tickets, controls, price, precision) for stream in streams)
+                pending = {executor.submit(self._drive, *job) for job in jobs}
+                while pending:
+                    done, pending = concurrent.futures.wait(pending, _TICK_SECONDS, "FIRST_EXCEPTION")
+                    for future in done:
+                        future.result()
+                    tick()
+            finally:
+                self._stop.set()
+
+    def _controls(self, precision: str, draws: int, lanes: int) -> Controls:
+        settings = self._settings
+        # A trip to the host is cheap on a CPU. On an accelerator it is worth a few steps of the whole pool.
+        return Controls(
+            draws=np.int32(draws),
+            clearance=np.float32(PRECISIONS[precision].clearance),
+            pause=np.bool_(settings.early_exit and not self._ledger.stochastic),
+            patience=np.int32(max(lanes // 4, 1) if self.layout.platform == "cpu" else 2 * lanes),
+            refusal_unit=np.float32(settings.refusal_unit),
+        )
+
+    def _prepare(
+        self, kernel: Kernel[Any], lens: Lens, precision: str, layout: Layout, controls: Controls
+    ) -> list[Stream]:
+        """Returns the streams of a kernel, lens and precision, with their programs compiled."""
+        if (key := (kernel, lens, precision, layout)) in self._streams:
+            return self._streams[key]
+        started = time.perf_counter()
+        ledger = self._ledger
+        owner: Classifier = ledger.lenses.true
+        sizes = (layout.per_device, ledger.data.inputs.shape, layout.platform, precision)
+        guide = frozen_at(lens.guide, *sizes) if lens.guide else None
+        oracle = Oracle(lens, frozen_at(lens.model, *sizes), guide)
+        pool = owner.cached(
+            ("pool", layout, kernel, oracle), lambda: Pool(kernel, oracle, ledger.classes, layout)
+        )
+        weights = owner.cached(("weights", layout.devices, oracle), lambda: pool.replicate(oracle.weights))
+        spare, *streams = (
+            Stream(pool, layout.pool_size, weights, self._threat, ledger) for _ in range(layout.streams + 1)
+        )
+        # With no work these calls only compile, side by side, what each stream would otherwise compile.
+        with concurrent.futures.ThreadPoolExecutor(1) as executor:
+            refilled = executor.submit(spare.start, [])
+            streams[0].advance(controls)
+            refilled.result()
+        self.meter.compile_seconds += time.perf_counter() - started
+        return self._streams.setdefault(key, streams)
+
+    def _drive(
+        self,
+        stream: Stream,
+        tickets: Iterator[Ticket],
+        controls: Controls,
+        price: tuple[int, int],
+        precision: str,
+    ) -> None:
+        """Keeps one pool full until the tickets run out. A query costs `price` passes of each kind."""
+        made = np.zeros(len(stream.tickets), np.int64)
+        while not self._stop.is_set():
+            with self.lock:
+                slots = stream.take(tickets)
+            if not any(stream.tickets):
+                return
+            if slots:
+                stream.start(slots)
+                made[slots] = 0
+            record, lane_steps, seconds = stream.advance(controls)
+            held = [slot for slot, ticket in enumerate(stream.tickets) if ticket]
+            queries, made = int(np.sum((np.asarray(record.queries) - made)[held])), np.array(record.queries)
+            outcomes = harvest(stream, record, self._verifier, self._ledger.stochastic)
+            with self.lock:
+                self.meter.forwards += lane_steps * price[0]
+                self.meter.backwards += lane_steps * price[1]
+                self.meter.idle += (lane_steps - queries) * sum(price)
+                self.queries += queries
+                self.meter.rejected += int(stream.rejected.sum())
+                self.meter.stepping_seconds += seconds / self.layout.streams
+                for slot, outcome in outcomes.items():
+                    self._settle(stream.held(slot), outcome, precision)
+                    stream.tickets[slot] = None
+
+    def _settle(self, ticket: Ticket, outcome: Outcome, precision: str) -> None:
+        ledger = self._ledger
+        if precision != FULL and not ledger.stochastic and not outcome.candidates:
+            logits = ledger.clean_logits[ticket.example]
+            reach = PRECISIONS[precision].near_miss * np.abs(logits[np.isfinite(logits)]).max(initial=0)
+            if outcome.margin > -reach or outcome.doubt < np.inf or not outcome.informed:
+                self._near_misses.append(ticket)
+                return
+        ledger.settle(ticket, outcome, self._passes())

@@ -1,0 +1,92 @@
+"""Finished runs as arrays, for the journal on disk and for other hosts."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+
+from jostle.engine.search.ledger import Candidate, Outcome, Ticket
+from jostle.engine.verifier import Verdict
+
+Arrays = dict[str, np.ndarray]
+
+
+class Entry(NamedTuple):
+    """A run that ended after `passes` passes. `address` is what its reader will ask for."""
+
+    address: int
+    ticket: Ticket
+    outcome: Outcome
+    passes: int
+
+
+def pack(entries: Sequence[Entry]) -> bytes:
+    """Returns a safetensors file, which `docs/formats.md` describes."""
+    names = list(dict.fromkeys(entry.ticket.attack for entry in entries))
+    runs, results, verdicts, inputs = [], [], [], []
+    for _, ticket, outcome, passes in entries:
+        found, best = outcome.candidates, [] if outcome.best_x is None else [outcome.best_x]
+        about = (ticket.example, ticket.eps, ticket.reach, names.index(ticket.attack), ticket.uses_gradient)
+        runs.append((*about, ticket.restart, passes, len(found), len(best)))
+        results.append((*outcome[1:6], outcome.slope))
+        verdicts += [candidate.verdict for candidate in found]
+        inputs += [*(candidate.x_adv for candidate in found), *best]
+    arrays: Arrays = {
+        "addresses": np.array([entry.address for entry in entries], np.uint64),
+        "attacks": np.frombuffer("\0".join(names).encode(), np.uint8),
+        "runs": np.array(runs, np.float64).reshape(-1, 9),
+        "results": np.array(results, np.float64).reshape(-1, 6),
+        "verdicts": np.array(verdicts, np.float64).reshape(-1, len(Verdict._fields)),
+        "inputs": np.array(inputs, np.float32),
+    }
+    return bytes(safetensors.numpy.save(arrays))
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """What `pack` wrote. `read(start, stop)` gives rows of its inputs, which may still be on disk."""
+
+    arrays: Arrays
+    read: Callable[[int, int], np.ndarray]
+    _starts: np.ndarray = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        counts = self.arrays["runs"][:, -2:].astype(np.int64)
+        object.__setattr__(self, "_starts", counts.cumsum(axis=0) - counts)
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "Packed":
+        arrays = safetensors.numpy.load(message)
+        return cls(arrays, lambda start, stop: arrays["inputs"][start:stop].copy())
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(self.entry, range(len(self._starts)))
+
+    def has_candidates(self, row: int) -> bool:
+        return bool(self.arrays["runs"][row, -2])
+
+    def entry(self, row: int) -> Entry:
+        arrays, (candidates_before, points_before) = self.arrays, self._starts[row].tolist()
+        example, eps, reach, attack, gradient, *counts = arrays["runs"][row].tolist()
+        restart, passes, found, best = map(int, counts)
+        name = arrays["attacks"].tobytes().decode().split("\0")[int(attack)]
+        start = candidates_before + points_before
+        inputs = iter(self.read(start, start + found + best) if found + best else ())
+        verdicts = unpack_verdicts(arrays["verdicts"][candidates_before : candidates_before + found])
+        candidates = list(map(Candidate, itertools.islice(inputs, found), verdicts))
+        queries, margin, informed, doubt, bad, slope = arrays["results"][row].tolist()
+        outcome = Outcome(
+            candidates, int(queries), margin, bool(informed), doubt, int(bad), next(inputs, None), slope
+        )
+        ticket = Ticket(int(example), eps, reach, name, bool(gradient), restart)
+        return Entry(int(arrays["addresses"][row]), ticket, outcome, passes)
+
+
+def unpack_verdicts(rows: np.ndarray) -> list[Verdict]:
+    return [
+        Verdict(distance, bool(finite), wrong, correct, margin, refused, int(prediction))
+        for distance, finite, wrong, correct, margin, refused, prediction in rows.tolist()
+    ]

@@ -1,0 +1,60 @@
+"""From lanes that have stopped to the outcomes of their runs, by way of the verifier."""
+
+import numpy as np
+
+from jostle.engine.search.ledger import Candidate, Outcome
+from jostle.engine.search.pool import Record
+from jostle.engine.search.stream import Stream
+from jostle.engine.verifier import Verifier
+
+SELECTION_DRAWS = 50
+"""The draws, the same for every candidate, that choose an example's input for a stochastic model."""
+
+
+def harvest(stream: Stream, record: Record, verifier: Verifier, stochastic: bool) -> dict[int, Outcome]:
+    """Returns the outcomes of the lanes that are done. One whose candidate is rejected carries on."""
+    stopped = [
+        slot
+        for slot, ticket in enumerate(stream.tickets)
+        if ticket and not ticket.cancelled and not record.running[slot]
+    ]
+    offers, outcomes = _offers(stream, record, stopped, verifier, stochastic), {}
+    for slot in stopped:
+        ticket, offered = stream.held(slot), offers.get(slot, [])
+        allowed = [found for found in offered if found.verdict.finite and found.verdict.distance < np.inf]
+        allowed = [found for found in allowed if found.verdict.distance <= ticket.reach]
+        accepted = [found for found in allowed if stochastic or found.verdict.wrong]
+        stream.rejected[slot] = bool(offered) and not accepted
+        if record.finished[slot] or any(found.verdict.distance <= ticket.eps for found in accepted):
+            # A NaN in the true model, or a candidate outside the threat set, leaves the example in doubt.
+            outcomes[slot] = Outcome(
+                accepted,
+                queries=int(record.queries[slot]),
+                margin=float(record.margin[slot]),
+                informed=bool(record.informed[slot]),
+                doubt=float(record.doubt[slot]) if len(allowed) == len(offered) else ticket.eps,
+                bad_gradients=int(record.bad_gradients[slot]),
+                slope=float(record.slope[slot]),
+            )
+    if watched := [slot for slot, outcome in outcomes.items() if stream.held(slot).wants_point(outcome)]:
+        for slot, x in zip(watched, stream.best(watched), strict=True):
+            outcomes[slot] = outcomes[slot]._replace(best_x=x.copy())
+    return outcomes
+
+
+def _offers(
+    stream: Stream, record: Record, stopped: list[int], verifier: Verifier, stochastic: bool
+) -> dict[int, list[Candidate]]:
+    slots = [slot for slot in stopped if stochastic or record.promising[slot]]
+    if not slots:
+        return {}
+    x_adv = stream.best(slots)
+    if stochastic:
+        # The best iterate may only have been lucky in its draws, so the last one competes with it.
+        slots, x_adv = slots * 2, np.concatenate([x_adv, stream.last(slots)])
+    examples = np.array([stream.held(slot).example for slot in slots])
+    verdicts = verifier.judge(examples, x_adv, "select", SELECTION_DRAWS if stochastic else 1)
+    offers: dict[int, list[Candidate]] = {}
+    for slot, x, verdict in zip(slots, x_adv, verdicts, strict=True):
+        offers.setdefault(slot, []).append(Candidate(x.copy(), verdict))
+    return offers

@@ -1,0 +1,61 @@
+"""python -m jostle.experiments.benchmarks.kills [--kills=20] -- FLAGS OF jostle evaluate
+
+Kills an evaluation with SIGKILL at random moments, resumes it each time, and compares the end with that of
+an uninterrupted run. A run that finishes before all the kills are made is compared, and another is started.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from absl import flags
+
+from jostle.engine.errors import InputError, require_count
+from jostle.engine.results.store import load_result
+from jostle.experiments import cli, options
+
+_JOSTLE = [sys.executable, "-c", "import sys, jostle.experiments.cli as cli; sys.exit(cli.main())"]
+
+
+def define(values: flags.FlagValues) -> None:
+    define = options.Definer(values)
+    define.count("kills", 20, "How many to make.")
+    define.count("seed", 0, "Fixes their moments.")
+
+
+def run(values: flags.FlagValues, arguments: list[str]) -> int:
+    require_count("--kills", values.kills)
+    random = np.random.default_rng(values.seed)
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        _finishes(arguments, Path(folder, "whole"), None)
+        seconds, whole = time.perf_counter() - started, load_result(Path(folder, "whole"))
+        print(f"uninterrupted, in {seconds:.0f} s: {whole}")
+        left, differing = values.kills, 0
+        while left:
+            out, before = Path(tempfile.mkdtemp(dir=folder)), left
+            while not _finishes(arguments, out, random.uniform(0.1, 0.5) * seconds if left else None):
+                left -= 1
+            result = load_result(out)
+            differing += (verdicts := np.count_nonzero(result.verdicts.status != whole.verdicts.status))
+            same = np.array_equal(result.adversarial(result.eps[-1]), whole.adversarial(whole.eps[-1]))
+            print(f"after {before - left} kills: {verdicts} verdicts differ; same inputs to the bit: {same}")
+    return int(differing > 0)
+
+
+def _finishes(arguments: list[str], out: Path, seconds: float | None) -> bool:
+    try:
+        command = [*_JOSTLE, "evaluate", *arguments, f"--out={out}"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return False
+    if done.returncode not in (0, 1) or not (out / "result.json").exists():
+        raise InputError(f"the evaluation failed: {done.stderr}")
+    return True
+
+
+if __name__ == "__main__":
+    sys.exit(cli.run_script(__name__, sys.argv[1:]))

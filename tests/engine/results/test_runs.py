@@ -1,0 +1,246 @@
+import contextlib
+import errno
+import functools
+import itertools
+import shutil
+
+import fsspec
+import jax
+import numpy as np
+import pytest
+
+import jostle
+from jostle.engine.results import progress
+from jostle.engine.results.recheck import recheck
+from jostle.engine.search.stream import Stream
+from jostle.experiments import cli
+from support import bumpy
+
+pytestmark = pytest.mark.filterwarnings("ignore::jostle.EvaluationWarning")
+MODEL, X, Y = bumpy()
+NOISY = MODEL.with_preprocessing(lambda x, key: x + 0.01 * jax.random.normal(key, x.shape), stochastic=True)
+PGD = jostle.PGD(4, 12)
+
+
+def run(out=None, **changes):
+    arguments = {"model": MODEL, "x": X, "y": Y, "threat": jostle.L2(), "eps": [0.06, 0.1], "attack": PGD}
+    return jostle.evaluate(**{**arguments, "out": out, **changes})
+
+
+def assert_same(result, expected):
+    for name in ("status", "credit", "distance", "margin", "doubt"):
+        np.testing.assert_array_equal(getattr(result.verdicts, name), getattr(expected.verdicts, name), name)
+    np.testing.assert_array_equal(result.adversarial(0.1), expected.adversarial(0.1))
+    assert (result.summary(), result.findings) == (expected.summary(), expected.findings)
+
+
+@pytest.fixture(autouse=True)
+def quick_saves(monkeypatch):
+    """Progress is saved at every tick, and no report is drawn."""
+    monkeypatch.setattr(progress.Keeper, "due", True)
+    monkeypatch.setattr("jostle.engine.search.crew._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("jostle.engine.report.pages.refresh", lambda *_: None)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Lists the runs that lanes start."""
+    runs, start = [], Stream.start
+
+    def watched(stream, slots):
+        items = (stream.held(slot).item for slot in slots)
+        runs.extend(
+            (item.example, item.eps, item.run.name, item.run.restart, item.run.rank) for item in items
+        )
+        start(stream, slots)
+
+    monkeypatch.setattr(Stream, "start", watched)
+    return runs
+
+
+def stop_after(ticks):
+    counter = itertools.count(1)
+
+    def tick(_):
+        if next(counter) == ticks:
+            raise KeyboardInterrupt
+
+    return tick
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attack": "auto"},
+        {"attack": [jostle.PGD(4, 60), jostle.PGD(4, 90, frontier=True)]},
+        {
+            "model": NOISY,
+            "attack": jostle.PGD(4, 3),
+            "eot": 2,
+            "draws": 9,
+            "x": X[:6],
+            "y": Y[:6],
+            "batch_size": 4,
+        },
+    ],
+)
+def test_a_run_killed_at_any_moment_resumes_to_the_same_result(changes, tmp_path, started):
+    expected, copies = run(**changes), {}
+    all_runs, started[:] = len(started), []
+
+    def copy(_):
+        # What is on the disk at a tick is what a kill would leave.
+        if (quarter := 4 * len(started) // all_runs) not in copies:
+            copies[quarter] = shutil.copytree(tmp_path / "whole", tmp_path / str(quarter))
+
+    assert_same(run(tmp_path / "whole", progress=copy, **changes), expected)
+    for folder in [*copies.values()]:
+        started.clear()
+        assert_same(run(folder, **changes), expected)
+        assert len(list(folder.glob("arrays-*"))) == 1
+    assert len(started) < all_runs
+
+
+def test_repeated_interrupts_lose_no_progress(tmp_path, monkeypatch, started):
+    monkeypatch.setattr(progress.Keeper, "due", False)
+
+    def interrupt(_):
+        if len(started) > 150:
+            started.clear()
+            raise KeyboardInterrupt
+
+    results = []
+    for _ in range(50):
+        with contextlib.suppress(KeyboardInterrupt):
+            results.append(run(tmp_path, attack="auto", progress=interrupt, overwrite=True, batch_size=8))
+            break
+        assert not (tmp_path / "result.json").exists()
+    assert len(started) <= 150 < results[0].cost.backwards
+    assert_same(results[0], run(attack="auto", batch_size=8))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({}, {"attack": jostle.PGD(4, 40)}),
+        ({}, {"eps": [0.03, 0.06, 0.1, 0.12]}),
+        ({"attack": "auto", "budget": 0.1}, {"attack": "auto", "budget": 3}),
+        ({"attack": [PGD, "fgsm"]}, {"attack": [jostle.PGD(4, 20), "fgsm"]}),
+    ],
+)
+def test_an_extension_equals_a_new_run_and_repeats_no_work(first, second, tmp_path, started):
+    before = run(tmp_path, batch_size=1, **first)
+    made, started[:] = set(started), []
+    extended = run(tmp_path, batch_size=1, **second)
+    assert started
+    assert not made.intersection(started)
+    assert extended.cost.backwards > before.cost.backwards
+    assert extended.cost.seconds > before.cost.seconds
+    fresh = run(batch_size=1, **second)
+    np.testing.assert_array_equal(extended.verdicts.status, fresh.verdicts.status)
+    assert "eps" in second or extended.cost.backwards == fresh.cost.backwards
+    assert recheck(jostle.load_result(tmp_path), MODEL) == []
+
+
+def test_the_progress_of_code_that_may_change_is_not_kept(tmp_path):
+    class Mine(jostle.PGD):
+        pass
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "run", attack=[PGD, Mine()], progress=stop_after(2))
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_extension_keeps_the_breaks_that_its_own_plan_misses(tmp_path, monkeypatch):
+    monkeypatch.setattr(jostle.PGD, "radii", lambda _, ledger: ledger.eps[-1:])
+    attack = PGD
+    before, alone = run(tmp_path, eps=0.1, attack=attack), run(eps=[0.1, 0.3], attack=attack)
+    assert alone.robust_accuracy(0.1) > before.robust_accuracy(0.1)
+    assert not np.any(run(tmp_path, eps=[0.1, 0.3], attack=attack).robust(0.1) & ~before.robust(0.1))
+
+
+def test_saved_progress_does_not_grow_with_restarts(tmp_path):
+    def size(restarts):
+        run(tmp_path / str(restarts), x=X[:1], y=Y[:1], eps=1e-4, attack=jostle.PGD(1, restarts))
+        return sum(path.stat().st_size for path in tmp_path.glob(f"{restarts}/progress/*"))
+
+    assert size(5000) < size(10) + 100
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"eps": 0.06}, "eps"),
+        ({"model": MODEL.with_preprocessing(lambda x: x**2)}, "model.program"),
+        ({"y": np.roll(Y, 1) * 0 + 1}, "data.fingerprint"),
+        ({"threat": jostle.L2(None)}, "threat.bounds"),
+    ],
+)
+def test_another_run_does_not_resume_an_unfinished_one(changes, named, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, progress=stop_after(1))
+    with pytest.raises(jostle.InputError, match=f"an unfinished run that differs in {named};"):
+        run(tmp_path, **changes)
+    with pytest.raises(jostle.InputError, match="unfinished run, which the same command resumes"):
+        jostle.load_result(tmp_path)
+
+
+def test_damaged_or_missing_progress_is_named_and_the_result_is_kept(tmp_path):
+    before, more = run(tmp_path), functools.partial(run, tmp_path, attack=jostle.PGD(4, 13))
+    next(tmp_path.glob("progress/runs-*")).write_bytes(b"")
+    with pytest.raises(jostle.InputError, match=r"progress saved in .* is damaged"):
+        more()
+    shutil.rmtree(tmp_path / "progress")
+    with pytest.raises(jostle.InputError, match=r"attack.restarts, with no saved progress"):
+        more()
+    assert_same(jostle.load_result(tmp_path), before)
+
+
+@pytest.mark.parametrize("writes", [0, 1, 2, 3])
+def test_a_full_disk_damages_nothing(writes, tmp_path, monkeypatch):
+    before, counter, attack = run(tmp_path, attack=jostle.PGD(4, 1)), itertools.count(), jostle.PGD(4, 200)
+
+    def fill(_):
+        if next(counter) == writes:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", fill)
+        with pytest.raises(OSError, match="No space"):
+            run(tmp_path, attack=attack)
+    assert_same(jostle.load_result(tmp_path), before)
+    assert_same(run(tmp_path, attack=attack), run(attack=attack))
+
+
+def test_a_second_writer_is_refused(tmp_path):
+    def intrude(_):
+        with pytest.raises(jostle.InputError, match="another process is writing"):
+            run(tmp_path, overwrite=True)
+
+    assert_same(run(tmp_path, progress=intrude), run())
+
+
+def test_a_run_in_a_bucket_resumes_extends_and_opens(tmp_path, started, capsys):
+    url, bucket = f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
+    with pytest.raises(KeyboardInterrupt):
+        run(url, attack="auto", progress=stop_after(2))
+    assert_same(run(url, attack="auto"), run(attack="auto"))
+    bucket.pipe(f"{url}/notes.txt", b"mine")
+    assert_same(run(url, attack="auto", budget=2), run(attack="auto", budget=2))
+    assert recheck(jostle.load_result(url), MODEL) == []
+    assert len(bucket.glob(f"{url}/arrays-*/examples.safetensors")) == 1
+    assert cli.main(["report", url]) == 0
+    assert bucket.exists(f"{url}/report.md")
+    assert bucket.cat(f"{url}/notes.txt") == b"mine"
+
+
+def test_of_two_writers_to_a_bucket_the_later_one_stands_whole(tmp_path):
+    url, others = f"memory://{tmp_path.name}/run", []
+
+    def intrude(_):
+        others.append(others or run(url, seed=1, overwrite=True))
+
+    with pytest.raises(jostle.InputError, match="another run has written"):
+        run(url, progress=intrude)
+    assert_same(jostle.load_result(url), others[0])
+    assert run(url, seed=1, attack=jostle.PGD(4, 13)).cost.backwards > others[0].cost.backwards
