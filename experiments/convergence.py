@@ -1,4 +1,4 @@
-"""jostle convergence --model=MODEL --data=FILE.npz --eps=RADIUS [--attack=pgd --steps=N ...] [--out=FOLDER]
+"""jostle convergence --model=MODEL --data=DATA --eps=RADIUS [--attack=pgd --steps=N ...] [--out=FOLDER]
 
 Runs an attack again with twice and four times the steps and restarts, and with other step sizes. Exits with
 status 1, and says what to run instead, if any of those is stronger.

@@ -1,4 +1,4 @@
-"""jostle diagnose --model=MODEL --data=FILE.npz --eps=RADIUS [--defence=NAME] [--surrogate=MODEL]
+"""jostle diagnose --model=MODEL --data=DATA --eps=RADIUS [--defence=NAME] [--surrogate=MODEL]
 
 Checks whether ordinary gradient attacks would overstate the model's robustness. A few hundred examples are
 enough. Exits with status 1 if a check fails.

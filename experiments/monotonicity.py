@@ -1,4 +1,4 @@
-"""jostle monotonicity --model=MODEL --data=FILE.npz --eps=RADII [--attack=pgd ...] [--out=FOLDER]
+"""jostle monotonicity --model=MODEL --data=DATA --eps=RADII [--attack=pgd ...] [--out=FOLDER]
 
 Attacks each radius on its own, and larger ones until nothing survives. Lists the examples that were broken
 at one radius and survived a larger one. Exits with status 1 if accuracy rises, or never falls all the way.

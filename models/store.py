@@ -136,10 +136,15 @@ class _Normalised:
         return self.network(params, x, *key)
 
 
+def is_imported(model: Classifier) -> bool:
+    """Whether a model is as `from_torch` gave it."""
+    apply = getattr(model, "apply", None)
+    return isinstance(apply, _Normalised) and apply.stored.family == graph.FAMILY and not model.reject
+
+
 def as_stored(model: Classifier) -> StoredModel:
     """Returns what `from_torch` made a classifier of. Refuses one with steps that the graph lacks."""
-    apply = getattr(model, "apply", None)
-    if not isinstance(apply, _Normalised) or apply.stored.family != graph.FAMILY or model.reject:
+    if not is_imported(model) or not isinstance(apply := model.apply, _Normalised):
         raise InputError("only a model as from_torch gave it can be saved, with nothing put around it")
     return dataclasses.replace(
         apply.stored,

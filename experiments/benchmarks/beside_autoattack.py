@@ -1,4 +1,4 @@
-"""python -m jostle.experiments.benchmarks.beside_autoattack --model=FOLDER --data=FILE.npz --eps=RADIUS
+"""python -m jostle.experiments.benchmarks.beside_autoattack --model=FOLDER --data=DATA --eps=RADIUS
 
 Runs attacks beside their twins in pyautoattack, and compares them example by example. Seconds are of the
 whole process, with imports and compilation. Our passes include verification and idle lanes.
@@ -38,17 +38,20 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.require(values, "model", "data", "eps")
     if unknown := set(values.attacks) - _TWINS.keys():
         raise InputError(f"--attacks takes {', '.join(_TWINS)}, not {min(unknown)!r}")
-    if obstacle := contest.obstacle("pyautoattack", values):
-        raise InputError(f"pyautoattack {obstacle}")
-    eps = [parse_number(values.eps, "--eps")]
-    x, y = contest.checked_examples(values, eps)
-    job = contest.job(values, eps) | {"measure": "strength"}
+    with contest.prepared(values, [parse_number(values.eps, "--eps")]) as match:
+        if obstacle := match.obstacle("pyautoattack"):
+            raise InputError(f"pyautoattack {obstacle}")
+        _compare(match, values)
+    return 0
+
+
+def _compare(match: contest.Contest, values: flags.FlagValues) -> None:
     table = display.table("", "survivors", "broke alone", "passes", "seconds", "jostle's lead")
     for attack in values.attacks:
         reports: dict[str, dict[str, Any]] = {}
         for contender, name in ((contest.OURS, attack), ("pyautoattack", _TWINS[attack])):
             started = time.perf_counter()
-            report = contest.measure(contender, {**job, "attack": name}, x, y)
+            report = match.measure(contender, measure="strength", attack=name)
             reports[f"{contender} {name or 'standard'}"] = {
                 **report,
                 "seconds": time.perf_counter() - started,
@@ -65,9 +68,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
                 f"{report['seconds']:.1f}",
                 lead,
             )
-    print(f"{values.model}, {len(x)} examples, {values.norm} {values.eps} ({contest.machine()})")
+    print(f"{values.model}, {match.examples} examples, {values.norm} {values.eps} ({ours['machine']})")
     display.console().print(table)
-    return 0
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Runs each contender in a fresh process."""
 
+import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
-import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,58 +16,99 @@ import jax
 import numpy as np
 from absl import flags
 
+from jostle.engine.classifier import Classifier
 from jostle.engine.errors import InputError
 from jostle.engine.preflight import prepare_data
-from jostle.experiments import loading, options
-from jostle.experiments.datasets import sources
+from jostle.experiments import arguments, loading, options
+from jostle.experiments.datasets.sources import Examples
+from jostle.models.store import MANIFEST, is_imported, save_model
 
-OURS = "jostle"
+OURS, COMPILED = "jostle", "torch.compile"
+Report = dict[str, Any]
 _HERE = Path(__file__).resolve().parent
+_MODULES = {"adv-lib": "adv_lib", COMPILED: "torch"}
+# The families that `torch_peers.py` can build again in PyTorch.
+_TWINNED = ("convnet", "cifar_resnet")
+_RANDOM_EXAMPLES = 64
 
 
-def obstacle(peer: str, values: flags.FlagValues) -> str | None:
-    """Says why a PyTorch library cannot take on the model and threat of the flags, if it cannot."""
-    if loading.python_source(values.model) or options.threat_from(values).bounds != (0, 1):
-        return "needs a converted model and inputs in [0, 1]"
-    return "is not installed" if importlib.util.find_spec(peer) is None else None
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """A model and examples in files that every contender can read.
 
+    Attributes:
+        job: What all measurements have in common. `twin` is the model for PyTorch, if there is one.
+    """
 
-def checked_examples(values: flags.FlagValues, eps: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the examples of the flags as every contender takes them."""
-    # This process only checks the input, and must leave the accelerator's memory to the contenders.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    x, y, _ = sources.examples_from(values.data, values.examples)
-    data, _ = prepare_data(
-        loading.model_from(values.model), x, y, options.threat_from(values), eps, None, None
-    )
-    return data.inputs.read(np.arange(len(data))), data.labels
+    job: dict[str, Any]
+    examples: int
+    folder: Path
 
+    def obstacle(self, peer: str) -> str | None:
+        """Says why a PyTorch library cannot take on the model and the threat, if it cannot."""
+        if self.job["twin"] is None or self.job["bounds"] != (0, 1):
+            return "needs the PyTorch module, as --model=file.py:function, and images in [0, 1]"
+        return "is not installed" if importlib.util.find_spec(_MODULES.get(peer, peer)) is None else None
 
-def job(values: flags.FlagValues, eps: Sequence[float]) -> dict[str, Any]:
-    """Returns what every measurement has in common."""
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    subject = {name: values[name].value for name in ("model", "norm", "seed")}
-    return {**subject, "eps": eps, "bounds": options.threat_from(values).bounds, "device": device}
-
-
-def measure(contender: str, job: dict[str, Any], x: np.ndarray, y: np.ndarray) -> dict[str, Any]:
-    """Returns what a contender reports of `job` on float NHWC inputs. It must compile afresh."""
-    with tempfile.TemporaryDirectory() as folder:
-        data, path = Path(folder, "data.npz"), Path(folder, "job.json")
-        np.savez(data, x=x, y=y)
-        path.write_text(json.dumps({**job, "contender": contender, "data": str(data)}))
+    def measure(self, contender: str, **settings: Any) -> Report:
+        """Returns what a contender reports. It must compile afresh."""
+        path = self.folder / "job.json"
+        path.write_text(json.dumps({**self.job, **settings, "contender": contender}))
         script = _HERE / ("ours.py" if contender == OURS else "torch_peers.py")
-        environment = {**os.environ, "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        fresh = {
+            "JAX_ENABLE_COMPILATION_CACHE": "false",
+            "TORCHINDUCTOR_CACHE_DIR": str(self.folder / "inductor"),
+        }
+        if devices := settings.get("devices"):
+            fresh["JAX_NUM_CPU_DEVICES"] = str(devices)
         done = subprocess.run(
-            [sys.executable, "-P", script, path], capture_output=True, text=True, env=environment
+            [sys.executable, "-P", script, path], capture_output=True, text=True, env=os.environ | fresh
         )
-    if done.returncode:
-        cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-        raise InputError(f"{contender} failed: {cause}")
-    report: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
-    return report
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+            raise InputError(f"{contender} failed: {cause}")
+        report: Report = json.loads(done.stdout.splitlines()[-1])
+        return report
 
 
-def machine() -> str:
-    """Describes the hardware, for the record."""
-    return f"{jax.devices()[0].device_kind}; {os.cpu_count()} {platform.machine()} cores"
+@contextlib.contextmanager
+def prepared(values: flags.FlagValues, eps: Sequence[float]) -> Iterator[Contest]:
+    """Checks what the flags name. Without --data, the examples are random."""
+    threat, platforms = options.threat_from(values), jax.config.jax_platforms  # type: ignore[attr-defined]
+    # This process only checks the input, and must leave the accelerator to the contenders.
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        model, (x, y, _) = arguments.model_and_examples(values) if values.data else _random_subject(values)
+        data, _ = prepare_data(model, x, y, threat, eps, None, None)
+    finally:
+        jax.config.update("jax_platforms", platforms)
+    with tempfile.TemporaryDirectory() as name:
+        folder, ours, twin = Path(name), values.model, None
+        np.savez(folder / "data.npz", x=data.inputs.read(np.arange(len(data))), y=data.labels)
+        if is_imported(model):
+            # Saved, so that jostle's process need not hold PyTorch too.
+            save_model(model, folder / "model")
+            ours, twin = str(folder / "model"), model.source if loading.python_source(ours) else None
+        elif (manifest := Path(model.source or "", MANIFEST)).is_file():
+            twin = model.source if json.loads(manifest.read_bytes())["family"] in _TWINNED else None
+        job = {
+            "model": ours,
+            "twin": twin if len(data.inputs.shape) == 3 else None,
+            "data": str(folder / "data.npz"),
+        }
+        job |= {"norm": values.norm, "seed": values.seed, "eps": eps, "bounds": threat.bounds}
+        yield Contest(job, len(data), folder)
+
+
+def _random_subject(values: flags.FlagValues) -> tuple[Classifier, Examples]:
+    shape = arguments.framing(values).image_shape
+
+    def given_shape() -> tuple[int, ...]:
+        if shape is None:
+            raise InputError("give --data, or --image_shape=H,W,C for random examples")
+        return shape
+
+    model = loading.model_from(values.model, given_shape)
+    x = np.random.default_rng(0).random((_RANDOM_EXAMPLES, *(model.input_shape or given_shape())), np.float32)
+    # Contenders that need the model to be right label the examples themselves.
+    return model, Examples(x, np.zeros(len(x), int), np.arange(len(x)))

@@ -1,4 +1,4 @@
-"""python -m jostle.experiments.benchmarks.defences --model=MODEL --data=FILE.npz --eps=RADIUS [--diagnose]
+"""python -m jostle.experiments.benchmarks.defences --model=MODEL --data=DATA --eps=RADIUS [--diagnose]
 
 Puts each built-in defence around a model, and attacks it with plain PGD and with the default attack, which
 is told nothing of the defence or of the model inside it. On MNIST, the defences with weights of their own

@@ -2,18 +2,26 @@
 
 import functools
 import json
+import os
+import platform
+import resource
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from jostle.engine.attacks.pgd import PGD
+from jostle.engine.classifier import Classifier
 from jostle.engine.evaluate import evaluate
-from jostle.engine.results.result import Cost, Result, Status
+from jostle.engine.results.result import Result, Status
+from jostle.engine.search.layout import size_key
 from jostle.engine.threats import THREATS
 from jostle.experiments import loading
+from jostle.experiments.benchmarks import flops
 from jostle.experiments.datasets import sources
 
 Job = dict[str, Any]
@@ -29,33 +37,78 @@ def _pgd(job: Job, restarts: int) -> dict[str, Any]:
         loss="cross_entropy",
         frontier=job["thrifty"],
     )
-    return {"attack": attack, "batch_size": job["lanes"], "precision": job["precision"]}
+    return {
+        "attack": attack,
+        "batch_size": job["lanes"],
+        "precision": job["precision"],
+        "devices": job["devices"],
+    }
 
 
-def _gradient_rate(run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
+def _gradient_rate(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
     """The best rate of several whole evaluations, checks and verification included."""
+    # With the model's own labels, every example is attacked.
+    first = run(x=x, y=y, eps=0, **_pgd(job, 1))
+    y = first.verdicts.prediction[:, 0]
 
-    def timed(examples: int) -> tuple[float, Cost]:
+    def timed(examples: int, steps: int) -> tuple[float, Result]:
         rows = np.arange(examples) % len(x)
-        result = run(x=x[rows], y=y[rows], early_exit=False, **_pgd(job, 1))
+        result = run(x=x[rows], y=y[rows], early_exit=False, **_pgd(job | {"steps": steps}, 1))
         # Only the steps count: not the query that tests the last iterate, nor lanes that idled.
         attacked = np.count_nonzero(result.verdicts.clean > 0)
-        return attacked * job["steps"] * result.settings["eot"] / result.cost.seconds, result.cost
+        return attacked * steps * result.settings["eot"] / result.cost.seconds, result
 
-    first = timed(8)[1]
-    rate = timed(2 * first.lanes)[0]
-    examples = max(round(rate * job["seconds"] / job["steps"] / first.lanes), 4) * first.lanes
-    rate = max(timed(examples)[0] for _ in range(_TIMINGS))
-    return {"gradients_per_second": rate, "batch_size": first.lanes, "compile_seconds": first.compile_seconds}
+    lanes = first.cost.lanes
+    compiled = timed(4 * lanes, 1)[1].cost.compile_seconds
+    rate = timed(lanes, job["steps"])[0]
+    examples = max(round(rate * job["seconds"] / job["steps"] / lanes), 2) * lanes
+    deadline = time.perf_counter() + _TIMINGS * job["seconds"]
+    timings = [timed(examples, job["steps"])]
+    while len(timings) < 2 or time.perf_counter() < deadline:
+        timings.append(timed(examples, job["steps"]))
+    rate, best = max(timings, key=lambda timing: timing[0])
+    memory = _peak_memory()
+    if job["profile"]:
+        with jax.profiler.trace(job["profile"]):
+            timed(2 * lanes, job["steps"])
+    cost, precision = best.cost, best.settings["precision"]
+    return {
+        "gradients_per_second": rate,
+        "batch_size": cost.lanes,
+        "compile_seconds": compiled,
+        "precision": precision,
+        "devices": cost.devices,
+        "flops_per_second": rate * flops.per_gradient(model, x.shape[1:]),
+        "ceiling_flops_per_second": flops.matmul_ceiling(jax.local_devices()[: cost.devices], precision),
+        "size_key": size_key(model, x.shape[1:], jax.local_devices()[: cost.devices]),
+        **_efficiency(best),
+        **memory,
+    }
 
 
-def _sweep(run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
+def _efficiency(result: Result) -> Job:
+    """The scheduler's share is all the time that lanes did not step, but for compiling the search."""
+    cost = result.cost
+    return {
+        "occupancy": 1 - cost.idle / (2 * cost.backwards),
+        "scheduler_share": 1 - cost.stepping_seconds / (cost.seconds - cost.compile_seconds),
+    }
+
+
+def _peak_memory() -> Job:
+    unit = 1 if sys.platform == "darwin" else 1024
+    on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {"peak_bytes": on_device or unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
+
+
+def _sweep(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
     result = run(x=x, y=y, **_pgd(job, job["restarts"]))
     survivors = [int(result.robust(eps).sum()) for eps in result.eps]
-    return {"seconds": result.cost.seconds, "survivors": survivors, "passes": result.cost.passes}
+    figures = {"seconds": result.cost.seconds, "survivors": survivors, "passes": result.cost.passes}
+    return figures | (_efficiency(result) if result.cost.backwards else {})
 
 
-def _strength(run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
+def _strength(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
     result = run(x=x, y=y, attack=job["attack"])
     # Inconclusive examples were not broken, so they earn no credit beside a peer.
     unbroken = np.isin(result.status(), [Status.SURVIVED, Status.INCONCLUSIVE])
@@ -63,10 +116,12 @@ def _strength(run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
 
 
 def main(job: Job) -> Job:
-    model, (x, y, _) = loading.model_from(job["model"]), sources.examples_from(job["data"])
-    threat = THREATS[job["norm"]](job["bounds"])
+    x, y, _ = sources.examples_from(job["data"])
+    model, threat = loading.model_from(job["model"]), THREATS[job["norm"]](job["bounds"])
     run = functools.partial(evaluate, model, threat=threat, eps=job["eps"], seed=job["seed"])
-    return {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength}[job["measure"]](run, job, x, y)
+    measure = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength}[job["measure"]]
+    machine = f"{jax.devices()[0].device_kind}; {os.cpu_count()} {platform.machine()} cores"
+    return measure(model, run, job, x, y) | {"machine": machine, "device": jax.devices()[0].device_kind}
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """The PyTorch contenders. Run as a script: `python -P torch_peers.py JOB.json`, which prints JSON.
 
-It imports nothing of jostle or JAX, whose threads would slow PyTorch down, and so it builds its own
-module from a converted model's folder.
+It imports nothing of jostle or JAX, whose threads would slow PyTorch down, and so it calls the user's
+function itself, or builds its own module from a converted model's folder.
 """
 
+import functools
+import importlib.util
 import json
+import runpy
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import safetensors.torch
@@ -22,38 +26,24 @@ BatchAttack = Callable[[Tensor, Tensor], Tensor]
 
 
 class Twin(nn.Module):
-    """A converted model as the ordinary, frozen PyTorch module that it came from. It counts its passes."""
+    """A converted model as the ordinary, frozen PyTorch module that it came from."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.stored = json.loads((folder / "model.json").read_bytes())
-        self.weights = safetensors.torch.load_file(folder / "weights.safetensors")
-        for name, weight in self.weights.items():
+        for name, weight in safetensors.torch.load_file(folder / "weights.safetensors").items():
             if name.endswith("kernel"):
-                self.weights[name] = (
-                    weight.permute(3, 2, 0, 1) if weight.ndim == 4 else weight.T
-                ).contiguous()
+                weight = weight.permute(3, 2, 0, 1) if weight.ndim == 4 else weight.T
+            self.register_buffer(name.replace(".", "_"), weight.contiguous())
         self.mean, self.std = (
             nn.Parameter(torch.tensor(self.stored[name]).view(-1, 1, 1)) for name in ("mean", "std")
         )
-        self.forwards = self.backwards = 0
         self.eval().requires_grad_(False)
 
     def forward(self, x: Tensor) -> Tensor:
         if (self.stored["mean"], self.stored["std"]) != ([0], [1]):
             x = (x - self.mean) / self.std
-        logits = self._convnet(x) if self.stored["family"] == "convnet" else self._resnet(x)
-        self.forwards += len(x)
-        if logits.requires_grad:
-            logits.register_hook(self._count_backward)
-        return logits
-
-    def to_device(self, device: str) -> "Twin":
-        self.weights = {name: weight.to(device) for name, weight in self.weights.items()}
-        return self.to(device)
-
-    def _count_backward(self, gradient: Tensor) -> None:
-        self.backwards += len(gradient)
+        return self._convnet(x) if self.stored["family"] == "convnet" else self._resnet(x)
 
     def _convnet(self, x: Tensor) -> Tensor:
         config = self.stored["config"]
@@ -76,15 +66,42 @@ class Twin(nn.Module):
         return functional.linear(x.mean((2, 3)), *self._take("head", "kernel", "bias"))
 
     def _conv_norm(self, x: Tensor, name: str, stride: int) -> Tensor:
-        x = functional.conv2d(x, self.weights[f"{name}.conv.kernel"], None, stride, 1)
+        x = functional.conv2d(x, self._take(f"{name}.conv", "kernel")[0], None, stride, 1)
         mean, var, scale, bias = self._take(f"{name}.norm", "mean", "var", "scale", "bias")
         return functional.batch_norm(x, mean, var, scale, bias)
 
     def _take(self, layer: str, *names: str) -> list[Tensor]:
-        return [self.weights[f"{layer}.{name}"] for name in names]
+        return [getattr(self, f"{layer}.{name}".replace(".", "_")) for name in names]
 
 
-def _torchattacks(model: Twin, job: Job, eps: float) -> BatchAttack:
+class Counted(nn.Module):
+    """A model that counts its passes."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner, self.forwards, self.backwards = inner, 0, 0
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.inner(x)
+        self.forwards += len(x)
+        if logits.requires_grad:
+            logits.register_hook(self._count_backward)
+        return logits
+
+    def _count_backward(self, gradient: Tensor) -> None:
+        self.backwards += len(gradient)
+
+
+def _load(twin: str) -> nn.Module:
+    file, _, function = twin.rpartition(":")
+    if not file.endswith(".py"):
+        return Twin(Path(twin))
+    sys.path.insert(0, str(Path(file).parent))
+    module: nn.Module = runpy.run_path(file)[function]()
+    return module.float()
+
+
+def _torchattacks(model: Counted, job: Job, eps: float) -> BatchAttack:
     import torchattacks
 
     build = torchattacks.PGD if job["norm"] == "linf" else torchattacks.PGDL2
@@ -94,7 +111,7 @@ def _torchattacks(model: Twin, job: Job, eps: float) -> BatchAttack:
     return chosen
 
 
-def _foolbox(model: Twin, job: Job, eps: float) -> BatchAttack:
+def _foolbox(model: Counted, job: Job, eps: float) -> BatchAttack:
     import foolbox
 
     build = foolbox.attacks.LinfPGD if job["norm"] == "linf" else foolbox.attacks.L2PGD
@@ -103,10 +120,52 @@ def _foolbox(model: Twin, job: Job, eps: float) -> BatchAttack:
     return lambda x, y: attack(wrapped, x, y, epsilons=eps)[1]
 
 
-_CONTENDERS = {"torchattacks": _torchattacks, "foolbox": _foolbox}
+def _adv_lib(model: Counted, job: Job, eps: float) -> BatchAttack:
+    # It imports these for plots and perceptual distances, which its PGD does not use.
+    for name in ("visdom", "torchvision"):
+        if importlib.util.find_spec(name) is None:
+            sys.modules[name] = mock.MagicMock()
+    from adv_lib.attacks import pgd_linf
+
+    return functools.partial(
+        pgd_linf, model, ε=eps, steps=job["steps"], relative_step_size=job["step_fraction"]
+    )
 
 
-def _survivors(model: Twin, attack: BatchAttack, x: Tensor, y: Tensor, batch: int) -> Tensor:
+def _compiled_loop(model: Counted, job: Job, eps: float) -> BatchAttack:
+    """The fastest plain PGD that PyTorch offers: compiled, channels last, at the precision of jostle."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job["precision"] != "float32"
+    network = model.inner.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.compile(dynamic=False)
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        with torch.autocast(job["device"], torch.bfloat16, enabled=job["precision"] == "bfloat16"):
+            return functional.cross_entropy(network(x), y, reduction="sum")
+
+    @torch.compile(dynamic=False)
+    def move(x_adv: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
+        return (x_adv + eps * job["step_fraction"] * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
+
+    def attack(x: Tensor, y: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        x_adv = (x + torch.empty_like(x).uniform_(-eps, eps)).clamp(0, 1)
+        for _ in range(job["steps"]):
+            (gradient,) = torch.autograd.grad(loss(x_adv.requires_grad_(), y), x_adv)
+            x_adv = move(x_adv.detach(), gradient, x)
+        return x_adv
+
+    return attack
+
+
+_CONTENDERS = {
+    "torchattacks": _torchattacks,
+    "foolbox": _foolbox,
+    "adv-lib": _adv_lib,
+    "torch.compile": _compiled_loop,
+}
+
+
+def _survivors(model: Counted, attack: BatchAttack, x: Tensor, y: Tensor, batch: int) -> Tensor:
     """Returns whether each example is classified correctly both clean and attacked."""
     verdicts = []
     for inputs, labels in zip(x.split(batch), y.split(batch), strict=True):
@@ -116,24 +175,31 @@ def _survivors(model: Twin, attack: BatchAttack, x: Tensor, y: Tensor, batch: in
     return torch.cat(verdicts).cpu()
 
 
-def _gradient_rate(model: Twin, job: Job, x: Tensor, y: Tensor) -> Job:
+def _gradient_rate(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
     """The best rate of several timings at each batch size, stopping once larger batches get slower."""
-    attack, best = _CONTENDERS[job["contender"]](model, job, job["eps"][0]), {"gradients_per_second": 0.0}
+    build, best = _CONTENDERS[job["contender"]], {"gradients_per_second": 0.0}
     for batch in job["batch_sizes"]:
-        rows = torch.arange(batch) % len(x)
-        _CONTENDERS[job["contender"]](model, {**job, "steps": 1}, job["eps"][0])(x[rows], y[rows])
-        rate, deadline = 0.0, time.perf_counter() + job["seconds"]
+        rows, started = torch.arange(batch) % len(x), time.perf_counter()
+        try:
+            build(model, {**job, "steps": 2}, job["eps"][0])(x[rows], y[rows]).cpu()
+        except torch.OutOfMemoryError:
+            break
+        compiled = (time.perf_counter() - started) * (build is _compiled_loop)
+        attack, rate, deadline = build(model, job, job["eps"][0]), 0.0, time.perf_counter() + job["seconds"]
         while (started := time.perf_counter()) < deadline:
             attack(x[rows], y[rows]).cpu()
             rate = max(rate, batch * job["steps"] / (time.perf_counter() - started))
-        if rate > best["gradients_per_second"]:
-            best = {"gradients_per_second": rate, "batch_size": batch, "compile_seconds": 0.0}
-        elif rate < 0.85 * best["gradients_per_second"] and batch > 2 * best["batch_size"]:
+        gained = rate / max(best["gradients_per_second"], 1e-9)
+        if gained > 1:
+            best = {"gradients_per_second": rate, "batch_size": batch, "compile_seconds": compiled}
+        # Once a run is long, only a clear gain makes one of twice the length worth its time.
+        slow = batch * job["steps"] / rate > 4 * job["seconds"]
+        if (slow and gained < 1.03) or (gained < 0.85 and batch > 2 * best["batch_size"]):
             break
     return best
 
 
-def _sweep(model: Twin, job: Job, x: Tensor, y: Tensor) -> Job:
+def _sweep(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
     attacks = [_CONTENDERS[job["contender"]](model, job, eps) for eps in job["eps"]]
     started = time.perf_counter()
     survivors, standing = [], torch.ones(len(x), dtype=torch.bool)
@@ -148,7 +214,7 @@ def _sweep(model: Twin, job: Job, x: Tensor, y: Tensor) -> Job:
     }
 
 
-def _strength(model: Twin, job: Job, x: Tensor, y: Tensor) -> Job:
+def _strength(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
     """Runs pyautoattack's standard ensemble, or one of its attacks with the standard settings."""
     import pyautoattack
 
@@ -164,12 +230,14 @@ def _strength(model: Twin, job: Job, x: Tensor, y: Tensor) -> Job:
 
 def main(job: Job) -> Job:
     torch.manual_seed(job["seed"])
-    torch.backends.cudnn.allow_tf32 = False
-    model = Twin(Path(job["model"])).to_device(job["device"])
+    job["device"] = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = True
+    model = Counted(_load(job["twin"])).eval().requires_grad_(False).to(job["device"])
     with np.load(job["data"]) as data:
         x, y = torch.from_numpy(data["x"]).permute(0, 3, 1, 2), torch.from_numpy(data["y"]).long()
     measure = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength}[job["measure"]]
-    return measure(model, job, x.contiguous().to(job["device"]), y.to(job["device"]))
+    device = torch.cuda.get_device_name() if job["device"] == "cuda" else "cpu"
+    return measure(model, job, x.contiguous().to(job["device"]), y.to(job["device"])) | {"device": device}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
+import importlib.util
 import json
 
 import numpy as np
 import pytest
 
+import jostle
+from jostle.engine.search.layout import choose_layout
 from jostle.experiments import cli, demo
 from jostle.experiments.benchmarks import published
 from support import ROOT, asset, images_for
@@ -23,22 +26,36 @@ def test_the_peers_attack_the_published_model(name, tmp_path):
 
 
 def test_throughput_reports_equal_work_for_every_contender(tmp_path, monkeypatch):
-    pytest.importorskip("torchattacks")
-    pytest.importorskip("foolbox")
-    monkeypatch.setattr("jostle.experiments.throughput._PEER_BATCH_SIZES", [16])
-    subject = [
-        f"--model={demo.FILES / demo.DEFENDED}",
-        f"--data={demo.FILES / demo.DIGITS}",
-        "--examples=:50",
-    ]
-    effort = ["--eps=0.1,0.4", "--steps=20", "--restarts=2", "--seconds=1", "--sweep"]
-    assert cli.main(["throughput", *subject, *effort, f"--out={tmp_path / 'figures.json'}"]) == 0
+    for name in ("torchattacks", "foolbox", "adv_lib"):
+        if importlib.util.find_spec(name) is None:
+            pytest.skip(f"{name} is not installed")
+    from jostle.experiments.benchmarks import contest, ours, torch_peers
+
+    def in_this_process(match, contender, **settings):
+        script = ours if contender == contest.OURS else torch_peers
+        return script.main({**match.job, **settings, "contender": contender, "seconds": 0.01})
+
+    # Only the figures of time need a process each.
+    monkeypatch.setattr(contest.Contest, "measure", in_this_process)
+    monkeypatch.setattr("jostle.experiments.throughput._PEER_BATCH_SIZES", [32])
+    monkeypatch.setattr("jostle.experiments.throughput._TUNED_FACTORS", [0.5])
+    monkeypatch.setattr("jostle.engine.search.layout._sizes", lambda: tmp_path)
+    model = demo.FILES / demo.DEFENDED
+    subject = [f"--model={model}", f"--data={demo.FILES / demo.DIGITS}", "--examples=:50"]
+    effort = ["--eps=0.1,0.4", "--steps=20", "--restarts=2", "--sweep", "--tune"]
+    files = [f"--out={tmp_path / 'figures.json'}", f"--profile={tmp_path / 'trace'}"]
+    assert cli.main(["throughput", *subject, *effort, *files, "--peers=torchattacks,foolbox,adv-lib"]) == 0
     figures = json.loads((tmp_path / "figures.json").read_text())
-    assert list(figures["rates"]) == ["jostle", "torchattacks", "foolbox"]
-    for peer in ("torchattacks", "foolbox"):
-        np.testing.assert_allclose(
-            figures["sweep"]["jostle"]["survivors"], figures["sweep"][peer]["survivors"], atol=4
-        )
+    assert list(figures["rates"]) == ["jostle", "torchattacks", "foolbox", "adv-lib"]
+    for sweep in figures["sweep"].values():
+        np.testing.assert_allclose(figures["sweep"]["jostle"]["survivors"], sweep["survivors"], atol=4)
+    fastest = max(figures["variants"], key=lambda each: each["gradients_per_second"])
+    assert choose_layout(jostle.load_model(model), (28, 28, 1), None).lanes == fastest["batch_size"]
+    # Two convolutions and two dense layers, forwards and backwards.
+    products = 14 * 14 * 16 * 16 + 7 * 7 * 32 * 256 + 1568 * 100 + 100 * 10
+    assert fastest["flops_per_second"] / fastest["gradients_per_second"] == pytest.approx(4 * products)
+    assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")
+    assert list(tmp_path.glob("trace/**/*.xplane.pb"))
 
 
 def test_a_component_beside_its_twin(capsys):
@@ -68,8 +85,6 @@ def test_the_default_attack_beside_a_recorded_autoattack(capsys):
 
 
 def test_the_shipped_models_can_be_made_again(tmp_path):
-    import jostle
-
     digits = demo.FILES / demo.DIGITS
     argv = [f"--train={digits}", f"--test={digits}", f"--out={tmp_path}"]
     assert cli.run_script("jostle.experiments.make_models", argv) == 0
