@@ -30,6 +30,7 @@ def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
         subject.batch_size,
         len(subject.layout.devices),
     )
+    bare.agree_with(job.hosts)
     control = dataclasses.replace(job, subject=bare).run()
     plain = dataclasses.replace(job, attack=PlainPGD()).run() if adaptive else result
     table = Baselines(

@@ -1,5 +1,6 @@
 """The model under attack, as a pure function of a batch of inputs."""
 
+import contextlib
 import dataclasses
 import hashlib
 import re
@@ -171,8 +172,22 @@ class Classifier:
         return any("callback" in equation.primitive.name for equation in found)
 
     def fingerprints(self, shape: tuple[int, ...]) -> dict[str, str]:
-        """Returns digests of the weights, and of the traced program, which may change with JAX's version."""
-        return self.cached(("fingerprints", shape), lambda: _fingerprints(self.trace(2, shape).program))
+        """Returns digests of the weights, of the traced program, and of its gradient if that has own rules.
+
+        The last two may change with JAX's version.
+        """
+
+        def build() -> dict[str, str]:
+            program = self.trace(2, shape).program
+            digests = _fingerprints(program)
+            if any(map(programs.has_custom_derivative, programs.equations(program.jaxpr))):
+                gradient = jax.grad(lambda *given: jnp.sum(programs.run(program, given)[0]))
+                with contextlib.suppress(Exception):  # JAX has no one exception for a missing rule.
+                    parts = _fingerprints(programs.retrace(program, gradient)).values()
+                    digests["gradient"] = hashlib.sha256("".join(parts).encode()).hexdigest()
+            return digests
+
+        return self.cached(("fingerprints", shape), build)
 
     def _forward(self, x: Array, keys: Array | None) -> Outputs:
         if not self.stochastic:

@@ -129,7 +129,8 @@ def evaluate(
         if place is not None:
             place.fetch(progress=True)
         # The other hosts have no folder to read, so with them a finished run is replayed from its journal.
-        if place and not overwrite and (saved := runs.finished_run(place, settings)) and hosts.count == 1:
+        saved = runs.finished_run(place, settings) if place and not overwrite else None
+        if saved and hosts.count == 1:
             warnings.warn(
                 f"{out} already holds this run, so nothing was run again", EvaluationWarning, stacklevel=2
             )

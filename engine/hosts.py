@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jostle.engine.errors import InputError
+from jostle.engine.errors import InputError, first_line
 
 _AXIS = "hosts"
 _LEAST_BYTES = 2**12
@@ -49,10 +49,11 @@ class Hosts:
         """Tells the other hosts why this one stops, when they next call."""
         try:
             yield
-        except (InputError, OSError) as error:
+        except Exception as error:
             if self.count > 1 and not isinstance(error, HostError):
                 with contextlib.suppress(HostError):
-                    self._exchange(str(error).encode(), failed=True)
+                    cause = str(error) if isinstance(error, InputError | OSError) else first_line(error)
+                    self._exchange(cause.encode(errors="replace"), failed=True)
             raise
 
     def _exchange(self, message: bytes, failed: bool) -> list[bytes]:

@@ -1,6 +1,7 @@
 """Reading and rewriting traced programs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 Rule = Callable[[JaxprEqn, Sequence[Any]], Sequence[Any]]
 """Gives the results of an equation from its arguments."""
 MATMULS = (primitives.conv_general_dilated_p, primitives.dot_general_p)
+_JAX = str(Path(jax.__file__).parent)
 
 
 def bind(equation: JaxprEqn, arguments: Sequence[Any], **changes: Any) -> list[Any]:
@@ -69,6 +71,12 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def has_custom_derivative(equation: JaxprEqn) -> bool:
+    """Whether an equation's derivative is a rule from outside JAX, which its program does not show."""
+    body = equation.params.get("call_jaxpr")
+    return body is not None and _JAX not in str(getattr(body, "jaxpr", body).debug_info.func_src_info)
 
 
 def variables(names: Iterable[Any]) -> list[Any]:

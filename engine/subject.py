@@ -112,7 +112,10 @@ class Subject:
         # Rounding inside the model is where a little more of it can change everything.
         if lenses.suspects or not lenses.differentiable(lenses.model):
             return FULL
-        return first_faithful(lenses.model, lenses.sample, self.layout.platform, choices)
+        return lenses.model.cached(
+            ("precision", lenses.sample.tobytes(), *choices),
+            lambda: first_faithful(lenses.model, lenses.sample, self.layout.platform, choices),
+        )
 
     def agree_with(self, hosts: Hosts) -> None:
         """Takes the first host's clean pass, since hosts that round differently would plan differently."""

@@ -32,6 +32,7 @@ _PEER_BATCH_SIZES = [4 << doubling for doubling in range(11)]
 # Sweeps are timed as a loop over every radius and restart, and again with these ways to skip work.
 _THRIFTY = {OURS: "jostle --frontier", "torchattacks": "torchattacks MultiAttack"}
 _TUNED_FACTORS = (0.5, 2, 4)
+_TIMINGS = 5
 _VERSION = 1
 
 
@@ -61,7 +62,13 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     files = _new_files(values.out)
     eps, variants = parse_epsilons(values.eps), _variants(values)
     job = {name: values[name].value for name in ("steps", "seconds", "precision", "devices")}
-    job |= {"step_fraction": 0.1, "lanes": values.batch_size, "thrifty": False, "profile": None}
+    job |= {
+        "step_fraction": 0.1,
+        "lanes": values.batch_size,
+        "thrifty": False,
+        "profile": None,
+        "timings": _TIMINGS,
+    }
     with contest.prepared(values, eps) as match:
         peers, rate = _peers(values, match), job | {"measure": "rate", "eps": eps[-1:], "restarts": 1}
         ours = match.measure(OURS, **rate | {"profile": values.profile})

@@ -1,14 +1,13 @@
 """Finds the operations between a model's input and output that are known to spoil gradients."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from jostle.engine.adaptive.bpda import is_stand_in
+from jostle.engine.programs import has_custom_derivative
 
 _NAMES = {
     **dict.fromkeys(("round", "floor", "ceil", "rem"), "rounding"),
@@ -19,7 +18,6 @@ _NAMES = {
     "while": "a while loop",
     "scan": "a loop",
 }
-_JAX = str(Path(jax.__file__).parent)
 # Marks the result of a `max`, for as long as it is only reshaped.
 _MAXIMUM = "maximum"
 Marks = frozenset[str] | None
@@ -52,7 +50,7 @@ def _after(equation: JaxprEqn, given: list[Marks]) -> list[Marks]:
         return _follow(inner[0], given)
     marks = set(_union(given) or ())
     if "call_jaxpr" in equation.params:
-        if _JAX not in str(inner[0].debug_info.func_src_info):
+        if has_custom_derivative(equation):
             marks.add("a custom derivative")
     else:
         for body in inner:

@@ -54,7 +54,11 @@ def write(result: Result, folder: Path, pages: tuple[str, ...] = (HTML, MARKDOWN
 
 def refresh(result: Result, folder: Path) -> None:
     """Writes the HTML page of a new result, and replaces any other page that tells of an earlier one."""
-    write(result, folder, (HTML, *(page for page in (MARKDOWN, LATEX) if (folder / page).exists())))
+    pages = (HTML, *(page for page in (MARKDOWN, LATEX) if (folder / page).exists()))
+    # Drawing takes seconds and may be cut short, and no page is better than one with the old figures.
+    for page in pages:
+        (folder / page).unlink(missing_ok=True)
+    write(result, folder, pages)
 
 
 def _environment(page: str) -> jinja2.Environment:

@@ -108,6 +108,7 @@ class Keeper:
         self._due = now + max(usual, (now - started) / _SHARE)
 
     def finish(self) -> None:
+        assert not self._failed
         self._state = dataclasses.replace(self._state, finished=True)
         self._write(self.journal.tallies)
 

@@ -20,7 +20,7 @@ from jostle.engine.results.result import Result
 from jostle.engine.results.shelf import Shelf
 
 Settings = dict[str, Any]
-_LOCK = ".lock"
+_LOCK, _REPORT = ".lock", "report.html"
 # A model's name and source, and the words of the command, have no bearing on the result.
 _LABELS = re.compile(r"(model|surrogate|baseline)\.(name|source)|command")
 _EFFORT = ("restarts", "budget")
@@ -43,17 +43,19 @@ class Claim:
         from jostle.engine.report import pages  # Matplotlib takes a second to import.
 
         store.commit(result, self.arrays)
-        if self.keeper is not None:
-            self.keeper.finish()
         try:
             pages.refresh(result, self.place.folder)
         finally:
+            if self.keeper is not None:
+                self.keeper.finish()
             self.place.publish()
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
     """Names the settings that differ."""
     before, after = dict(_flatten(_as_json(old))), dict(_flatten(_as_json(new)))
+    # Version 1 of the results has no digest of the gradient.
+    before |= {name: after[name] for name in after.keys() - before.keys() if name.endswith(".gradient")}
     changed = [
         name for name in after | before if before.get(name) != after.get(name) and not _LABELS.fullmatch(name)
     ]
@@ -70,6 +72,13 @@ def finished_run(place: Place, settings: Settings) -> Result | None:
         return None
     if obstacle := _incomparable(settings):
         raise InputError(f"{place.name} holds a run {obstacle}, which cannot be compared; {_ADVICE}")
+    if not (place.folder / _REPORT).exists():
+        from jostle.engine.report import pages
+
+        # The run was stopped while it drew its report.
+        with contextlib.suppress(OSError):
+            pages.refresh(result, place.folder)
+            place.publish(_REPORT)
     return result
 
 

@@ -4,12 +4,14 @@ Arrays go into a subfolder of their own, and `result.json`, which names them, is
 run folder holds a whole result or none, and replacing a result touches no other file.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import json
 import re
 import secrets
 import shutil
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,9 @@ from jostle.engine.threats import THREATS
 
 FORMAT, VERSION = "jostle result", 2
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{8}")
-_UNFINISHED = ".unfinished"
+# Marks arrays that no manifest names: those of an unfinished result, or of one that has been replaced.
+_UNNAMED = ".unnamed"
+_readers: "weakref.WeakKeyDictionary[Result, Path]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -42,11 +46,11 @@ def arrays_folder(folder: Path) -> Iterator[Path]:
     # Arrays that an unreadable manifest may name are kept.
     if (in_use := _arrays_in_use(folder)) or not (folder / MANIFEST).exists():
         for other in folder.iterdir():
-            if _ARRAYS.fullmatch(other.name) and other != in_use and (other / _UNFINISHED).exists():
-                shutil.rmtree(other, ignore_errors=True)
+            if _ARRAYS.fullmatch(other.name) and other != in_use and (other / _UNNAMED).exists():
+                _discard(other)
     arrays.mkdir()
     try:
-        (arrays / _UNFINISHED).touch()
+        (arrays / _UNNAMED).touch()
         yield arrays
     finally:
         if _arrays_in_use(folder) != arrays:
@@ -84,9 +88,21 @@ def commit(result: Result, arrays: Path) -> None:
         },
     }
     write_manifest(folder / MANIFEST, FORMAT, VERSION, content)
-    (arrays / _UNFINISHED).unlink()
-    if replaced is not None:
-        shutil.rmtree(replaced, ignore_errors=True)
+    (arrays / _UNNAMED).unlink()
+    _readers[result] = arrays
+    if replaced is not None and replaced.is_dir():
+        (replaced / _UNNAMED).touch()
+        _discard(replaced)
+
+
+def _discard(arrays: Path) -> None:
+    """Removes a folder as soon as no result in this process reads its inputs from there."""
+    reader = next((result for result, folder in _readers.items() if folder == arrays), None)
+    if reader is None:
+        shutil.rmtree(arrays, ignore_errors=True)
+    else:
+        weakref.finalize(reader, _discard, arrays).atexit = False  # type: ignore[misc]
+        atexit.register(shutil.rmtree, arrays, ignore_errors=True)
 
 
 def find_result(where: str | Path) -> Place:
@@ -107,9 +123,11 @@ def load_result(folder: str | Path) -> Result:
     folder = find_result(folder).folder
     content = read_manifest(folder / MANIFEST, FORMAT, VERSION)
     try:
-        return _assemble(content, _arrays_named(folder, content))
+        result = _assemble(content, arrays := _arrays_named(folder, content))
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"the run in {folder} is damaged: {first_line(error)}") from error
+    _readers[result] = arrays
+    return result
 
 
 def summary_holds(folder: Path, result: Result) -> bool:

@@ -1,6 +1,7 @@
 """The lanes of one host: hands them tickets, has their candidates verified, retires and refills them."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import itertools
 import threading
@@ -61,6 +62,20 @@ class Meter:
     stepping_seconds: float = 0.0
 
 
+class _OutOfMemory(Exception):
+    """The lanes did not fit. Nothing else was harmed, so a smaller pool can take over their tickets."""
+
+
+@contextlib.contextmanager
+def _on_lanes() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise _OutOfMemory from error
+        raise
+
+
 class Crew:
     """Runs tickets on this host's devices, and settles them in the ledger.
 
@@ -110,11 +125,8 @@ class Crew:
         while True:
             first = list(itertools.islice(tickets, self.layout.lanes))
             layout, tickets = self.layout.fitted(len(first)), itertools.chain(first, tickets)
-            try:
+            with contextlib.suppress(_OutOfMemory):
                 return self._drive_all(work, precision, layout, tickets, tick)
-            except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-                if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
             # Outside the handler, so that its traceback no longer keeps the old pool alive.
             tickets = itertools.chain(self._shrink(work), tickets)
 
@@ -139,20 +151,28 @@ class Crew:
         assert work.lens is not None
         assert work.draws is not None
         controls = self._controls(precision, work.draws, layout.per_device)
-        streams = self._prepare(work.kernel, work.lens, precision, layout, controls)
+        with _on_lanes():
+            streams = self._prepare(work.kernel, work.lens, precision, layout, controls)
         price = work.lens.passes(work.draws, work.kernel.uses_gradient)
         self._stop.clear()
         with concurrent.futures.ThreadPoolExecutor(len(streams)) as executor:
             try:
-                jobs = ((stream, tickets, controls, price, precision) for stream in streams)
-                pending = {executor.submit(self._drive, *job) for job in jobs}
-                while pending:
-                    done, pending = concurrent.futures.wait(pending, _TICK_SECONDS, "FIRST_EXCEPTION")
-                    for future in done:
-                        future.result()
+                futures = [
+                    executor.submit(self._drive, each, tickets, controls, price, precision)
+                    for each in streams
+                ]
+                while True:
+                    done, pending = concurrent.futures.wait(futures, _TICK_SECONDS, "FIRST_EXCEPTION")
+                    if any(future.exception() for future in done):
+                        break
                     tick()
+                    if not pending:
+                        break
             finally:
                 self._stop.set()
+        # Any other failure goes first, since it may have cut the tickets short.
+        for future in sorted(futures, key=lambda future: isinstance(future.exception(), _OutOfMemory)):
+            future.result()
 
     def _controls(self, precision: str, draws: int, lanes: int) -> Controls:
         settings = self._settings
@@ -207,13 +227,13 @@ class Crew:
                 slots = stream.take(tickets)
             if not any(stream.tickets):
                 return
-            if slots:
-                stream.start(slots)
-                made[slots] = 0
-            record, lane_steps, seconds = stream.advance(controls)
-            held = [slot for slot, ticket in enumerate(stream.tickets) if ticket]
+            with _on_lanes():
+                if slots:
+                    stream.start(slots)
+                record, lane_steps, seconds = stream.advance(controls)
+                outcomes = harvest(stream, record, self._verifier, self._ledger.stochastic)
+            made[slots], held = 0, [slot for slot, ticket in enumerate(stream.tickets) if ticket]
             queries, made = int(np.sum((np.asarray(record.queries) - made)[held])), np.array(record.queries)
-            outcomes = harvest(stream, record, self._verifier, self._ledger.stochastic)
             with self.lock:
                 self.meter.forwards += lane_steps * price[0]
                 self.meter.backwards += lane_steps * price[1]
@@ -230,7 +250,8 @@ class Crew:
         if precision != FULL and not ledger.stochastic and not outcome.candidates:
             logits = ledger.clean_logits[ticket.example]
             reach = PRECISIONS[precision].near_miss * np.abs(logits[np.isfinite(logits)]).max(initial=0)
-            if outcome.margin > -reach or outcome.doubt < np.inf or not outcome.informed:
+            troubled = outcome.doubt < np.inf or outcome.bad_gradients or not outcome.informed
+            if outcome.margin > -reach or troubled:
                 self._near_misses.append(ticket)
                 return
         ledger.settle(ticket, outcome, self._passes())

@@ -107,6 +107,10 @@ class Pool:
         """Puts a copy on every device."""
         return jax.device_put(tree, NamedSharding(self._mesh, _WHOLE))
 
+    def split(self, tree: Any) -> Any:
+        """Puts each device's lanes on it. With several hosts, JAX does not do that for host arrays."""
+        return jax.device_put(tree, NamedSharding(self._mesh, _SPLIT)) if self._mesh.size > 1 else tree
+
     def empty(self, threat: Threat, tasks: Task) -> tuple[Task, Lane]:
         """Returns idle lanes that can hold `tasks`."""
         shapes = (tasks, _start.eval_shape(self.kernel, self._classes, threat, tasks))

@@ -81,7 +81,9 @@ class Stream:
         for slot, item in zip(slots, items, strict=True):
             if item.start is not None:
                 new.start[slot] = item.start
-        self._tasks, self._lanes = self.pool.refill(self._threat, self._tasks, self._lanes, new, chosen)
+        self._tasks, self._lanes = self.pool.refill(
+            self._threat, self._tasks, self._lanes, *self.pool.split((new, chosen))
+        )
         # The host arrays are used again, and the time that this takes is no part of the steps.
         jax.block_until_ready(self._tasks.eps)
 
@@ -90,7 +92,12 @@ class Stream:
         running, started = np.array([ticket is not None for ticket in self.tickets]), time.perf_counter()
         controls = controls._replace(max_steps=np.int32(self._max_steps))
         self._lanes, steps = self.pool.advance(
-            self._weights, self._threat, controls, self._tasks, self._lanes, running, self.rejected
+            self._weights,
+            self._threat,
+            controls,
+            self._tasks,
+            self._lanes,
+            *self.pool.split((running, self.rejected)),
         )
         self.rejected = np.zeros_like(running)
         # Copies, since the next call reuses these buffers.

@@ -28,6 +28,8 @@ _PIXEL_OVERHEAD = 16
 _COPY_COST = 8
 _MAX_BLOCK = 8
 _FEW_INPUTS = 8
+# Each tap is compiled on its own.
+_MAX_DEPTHWISE_TAPS = 81
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +129,8 @@ def is_supported(params: dict[str, Any], kernel_shape: tuple[int, ...]) -> bool:
     """Whether a `conv_general_dilated` with these parameters can be rewritten."""
     outputs, inputs = (kernel_shape[axis] for axis in params["dimension_numbers"].rhs_spec[:2])
     groups = params["feature_group_count"]
-    plain = params["batch_group_count"] == 1 and (groups == 1 or (groups, inputs) == (outputs, 1))
+    depthwise = (groups, inputs) == (outputs, 1) and math.prod(kernel_shape) <= _MAX_DEPTHWISE_TAPS * groups
+    plain = params["batch_group_count"] == 1 and (groups == 1 or depthwise)
     return plain and tuple(params["lhs_dilation"]) == tuple(params["rhs_dilation"]) == (1, 1)
 
 

@@ -35,11 +35,8 @@ _LEAST_ALIGNMENT = 0.9
 
 def frozen_at(model: Classifier, lanes: int, shape: tuple[int, ...], platform: str, precision: str) -> Frozen:
     """Returns the model as the search runs it on one device."""
-    trace = model.trace(lanes, shape, "highest" if precision == FULL else precision)
-    return model.cached(
-        ("frozen", shape, platform, lanes, precision),
-        lambda: freeze(trace, platform=platform, bfloat16=precision == "bfloat16"),
-    )
+    settings = (lanes, shape, platform, precision)
+    return model.cached(("frozen", *settings), lambda: _freeze(model, *settings))
 
 
 def faster_on(device: Any) -> list[str]:
@@ -54,7 +51,7 @@ def first_faithful(model: Classifier, sample: np.ndarray, platform: str, choices
     """Returns the first of `choices` that hardly changes the logits and gradients of `sample`, or `FULL`."""
 
     def measure(precision: str) -> tuple[np.ndarray, np.ndarray]:
-        frozen = frozen_at(model, len(sample), sample.shape[1:], platform, precision)
+        frozen = _freeze(model, len(sample), sample.shape[1:], platform, precision)
 
         def total(x: Array, weights: list[Any]) -> tuple[Array, Array]:
             logits = frozen.apply(weights, x, jnp.zeros((len(x), 2), jnp.uint32)).logits
@@ -74,3 +71,8 @@ def first_faithful(model: Classifier, sample: np.ndarray, platform: str, choices
         if np.all(np.abs(rough_logits - logits) <= room) and aligned.all():
             return precision
     return FULL
+
+
+def _freeze(model: Classifier, lanes: int, shape: tuple[int, ...], platform: str, precision: str) -> Frozen:
+    trace = model.trace(lanes, shape, "highest" if precision == FULL else precision)
+    return freeze(trace, platform=platform, bfloat16=precision == "bfloat16")

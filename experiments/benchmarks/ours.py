@@ -26,7 +26,6 @@ from jostle.experiments.datasets import sources
 
 Job = dict[str, Any]
 Run = Callable[..., Result]
-_TIMINGS = 5
 
 
 def _pgd(job: Job, restarts: int) -> dict[str, Any]:
@@ -62,9 +61,9 @@ def _gradient_rate(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.n
     compiled = timed(4 * lanes, 1)[1].cost.compile_seconds
     rate = timed(lanes, job["steps"])[0]
     examples = max(round(rate * job["seconds"] / job["steps"] / lanes), 2) * lanes
-    deadline = time.perf_counter() + _TIMINGS * job["seconds"]
+    deadline = time.perf_counter() + job["timings"] * job["seconds"]
     timings = [timed(examples, job["steps"])]
-    while len(timings) < 2 or time.perf_counter() < deadline:
+    while time.perf_counter() < deadline:
         timings.append(timed(examples, job["steps"]))
     rate, best = max(timings, key=lambda timing: timing[0])
     memory = _peak_memory()

@@ -176,27 +176,36 @@ def _survivors(model: Counted, attack: BatchAttack, x: Tensor, y: Tensor, batch:
 
 
 def _gradient_rate(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
-    """The best rate of several timings at each batch size, stopping once larger batches get slower."""
-    build, best = _CONTENDERS[job["contender"]], {"gradients_per_second": 0.0}
-    for batch in job["batch_sizes"]:
-        rows, started = torch.arange(batch) % len(x), time.perf_counter()
-        try:
-            build(model, {**job, "steps": 2}, job["eps"][0])(x[rows], y[rows]).cpu()
-        except torch.OutOfMemoryError:
-            break
-        compiled = (time.perf_counter() - started) * (build is _compiled_loop)
-        attack, rate, deadline = build(model, job, job["eps"][0]), 0.0, time.perf_counter() + job["seconds"]
-        while (started := time.perf_counter()) < deadline:
+    """Finds the best batch size, and then takes the best of as many seconds of timings as jostle gets."""
+    build, eps = _CONTENDERS[job["contender"]], job["eps"][0]
+
+    def timed(batch: int, steps: int, seconds: float) -> float:
+        attack, rows = build(model, {**job, "steps": steps}, eps), torch.arange(batch) % len(x)
+        rate, deadline = 0.0, time.perf_counter() + seconds
+        while (started := time.perf_counter()) < deadline or not rate:
             attack(x[rows], y[rows]).cpu()
-            rate = max(rate, batch * job["steps"] / (time.perf_counter() - started))
-        gained = rate / max(best["gradients_per_second"], 1e-9)
-        if gained > 1:
-            best = {"gradients_per_second": rate, "batch_size": batch, "compile_seconds": compiled}
-        # Once a run is long, only a clear gain makes one of twice the length worth its time.
-        slow = batch * job["steps"] / rate > 4 * job["seconds"]
-        if (slow and gained < 1.03) or (gained < 0.85 and batch > 2 * best["batch_size"]):
+            rate = max(rate, batch * steps / (time.perf_counter() - started))
+        return rate
+
+    rates: dict[int, float] = {}
+    for batch in job["batch_sizes"]:
+        try:
+            warm_up = timed(batch, 1, 0)
+            # Fewer steps tell batch sizes apart just as well where a run is long.
+            steps = min(max(round(job["seconds"] * timed(batch, 1, 0) / batch), 2), job["steps"])
+            rates[batch] = timed(batch, steps, job["seconds"])
+        except torch.OutOfMemoryError:
+            if not rates:
+                raise
             break
-    return best
+        if batch >= 4 * max(rates, key=rates.__getitem__):
+            break
+    best = max(rates, key=rates.__getitem__)
+    return {
+        "gradients_per_second": timed(best, job["steps"], job["timings"] * job["seconds"]),
+        "batch_size": best,
+        "compile_seconds": batch / warm_up * (build is _compiled_loop),
+    }
 
 
 def _sweep(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:

@@ -65,7 +65,10 @@ def test_one_device_eight_devices_and_two_hosts_agree(launch, tmp_path):
         f"cluster_detection_method='deactivate', coordinator_bind_address=address); {script}"
     )
     address = free_address()
-    hosts = [launch(joined, tmp_path / f"host{index}", address, index) for index in range(2)]
+    hosts = [
+        launch(joined, tmp_path / f"host{index}", address, index, JAX_NUM_CPU_DEVICES="2")
+        for index in range(2)
+    ]
     finish(launch(script, tmp_path / "eight", JAX_NUM_CPU_DEVICES="8"))
     first, second = (finish(host)[0].splitlines()[-1] for host in hosts)
     assert first == second
@@ -73,7 +76,7 @@ def test_one_device_eight_devices_and_two_hosts_agree(launch, tmp_path):
     for name, alone in evaluate_both().items():
         assert 0 < alone.robust_accuracy(0.1) < alone.robust_accuracy(0.06)
         eight, two = (jostle.load_result(tmp_path / folder / name) for folder in ("eight", "host0"))
-        assert [(each.cost.devices, each.cost.hosts) for each in (eight, two)] == [(8, 1), (2, 2)]
+        assert [(each.cost.devices, each.cost.hosts) for each in (eight, two)] == [(8, 1), (4, 2)]
         for result in (eight, two):
             np.testing.assert_array_equal(result.verdicts.status, alone.verdicts.status)
             np.testing.assert_allclose(result.adversarial(0.1), alone.adversarial(0.1), atol=1e-4)

@@ -139,7 +139,20 @@ def test_an_extension_equals_a_new_run_and_repeats_no_work(first, second, tmp_pa
     fresh = run(batch_size=1, **second)
     np.testing.assert_array_equal(extended.verdicts.status, fresh.verdicts.status)
     assert "eps" in second or extended.cost.backwards == fresh.cost.backwards
-    assert recheck(jostle.load_result(tmp_path), MODEL) == []
+    assert recheck(jostle.load_result(tmp_path), MODEL) == recheck(before, MODEL) == []
+    del before
+    assert len(list(tmp_path.glob("arrays-*"))) == 1
+
+
+def test_another_backward_rule_is_another_model(tmp_path):
+    def with_slope(slope):
+        step = jax.custom_vjp(lambda x: x)
+        step.defvjp(lambda x: (x, None), lambda _, cotangent: (slope * cotangent,))
+        return MODEL.with_preprocessing(step)
+
+    run(tmp_path, model=with_slope(-1), eps=0)
+    with pytest.raises(jostle.InputError, match=r"differs in model\.gradient;"):
+        run(tmp_path, model=with_slope(1), eps=[0, 0.1])
 
 
 def test_the_progress_of_code_that_may_change_is_not_kept(tmp_path):

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -91,6 +92,18 @@ def test_the_same_run_is_returned_unless_it_cannot_be_compared(tmp_path):
     run(tmp_path / "b", attack=jostle.PGD(1, 1, loss=lambda z, aux, y: -z[y]))
     with pytest.raises(jostle.InputError, match="custom loss"):
         run(tmp_path / "b", attack=jostle.PGD(1, 1, loss=lambda z, aux, y: z[y]))
+
+
+def test_a_report_that_was_cut_short_is_never_stale_and_is_drawn_again(tmp_path, monkeypatch):
+    (tmp_path / "report.html").write_text("an earlier figure")
+    with monkeypatch.context() as patch:
+        patch.setattr("jostle.engine.report.pages.write", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            run(tmp_path)
+    assert not (tmp_path / "report.html").exists()
+    with pytest.warns(jostle.EvaluationWarning, match="already holds"):
+        run(tmp_path)
+    assert "<html" in (tmp_path / "report.html").read_text()
 
 
 def test_overwriting_replaces_the_run_and_nothing_else(tmp_path):

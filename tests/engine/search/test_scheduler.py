@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jostle
+from jostle.engine.search.ledger import Ledger
 from jostle.engine.search.stream import Stream
 from support import bumpy, linear
 
@@ -129,6 +130,19 @@ def test_running_out_of_memory_halves_the_pool_and_changes_no_verdict(monkeypatc
     monkeypatch.setattr(Stream, "advance", Mock(side_effect=MemoryError))
     with pytest.raises(jostle.InputError, match="out of memory on a single example"):
         sweep(batch_size=1)
+
+
+def test_running_out_of_memory_while_planning_is_not_mistaken_for_the_end_of_the_work(monkeypatch):
+    issue, calls = Ledger.issue, itertools.count()
+
+    def cramped(ledger, ticket):
+        if next(calls) == 100:
+            raise MemoryError
+        issue(ledger, ticket)
+
+    monkeypatch.setattr(Ledger, "issue", cramped)
+    with pytest.raises(MemoryError):
+        sweep()
 
 
 def test_an_error_in_the_progress_callback_stops_the_run(tmp_path):
