@@ -19,7 +19,7 @@ from jostle.experiments import cluster
 
 COMMANDS = {
     "demo": "unmask a fake defence, and measure a real one, on MNIST",
-    "convert": "turn a PyTorch checkpoint into a model folder",
+    "convert": "turn a checkpoint, a hub model or a PyTorch module into a model folder",
     "evaluate": "measure clean and robust accuracy",
     "diagnose": "check a model for masked gradients",
     "convergence": "check that an attack has converged",
