@@ -17,6 +17,7 @@ from jostle.engine import programs
 from jostle.engine.errors import InputError, first_line
 
 T = TypeVar("T")
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 
 
 class Outputs(NamedTuple):
@@ -32,7 +33,7 @@ class Resizing(NamedTuple):
 
     Attributes:
         crop_share: The part of the scaled image's shorter side that is kept, such as 224/256.
-        interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
+        interpolation: One of `INTERPOLATIONS`.
     """
 
     crop_share: float = 1.0

@@ -59,17 +59,30 @@ class Inputs:
 
         A table's counts, and images with a few grey levels, may be on any scale, so they never qualify.
         """
-        unit_box = self.bounds is not None and np.all(self.bounds[0] == 0) and np.all(self.bounds[1] == 1)
-        if not unit_box or len(self.shape) < 2 or self.array.dtype.kind not in "iu":
+        if not self._in_unit_box or len(self.shape) < 2 or self.array.dtype.kind not in "iu":
             return False
         ends = [(x.min(), x.max()) for x in map(self.raw, self.chunks())]
         return bool(np.min(ends) >= 0 and 127 < np.max(ends) <= 255)
+
+    @property
+    def _in_unit_box(self) -> bool:
+        return self.bounds is not None and bool(np.all(self.bounds[0] >= 0) and np.all(self.bounds[1] <= 1))
+
+    def _looks_like_pixels(self) -> bool:
+        """An image may be dark. A row of a table must have the bounds and the range of a flattened image."""
+        largest = max(int(self.raw(index).max()) for index in self.chunks())
+        return largest == 0 or (largest > 1 if len(self.shape) > 1 else largest > 127 and self._in_unit_box)
 
     def check(self) -> None:
         """Refuses inputs that are not finite or lie outside the bounds."""
         lower, upper = self.bounds or (-np.inf, np.inf)
         if self.array.dtype == np.uint8 and np.min(upper) == 255:
             raise InputError("uint8 inputs are scaled to [0, 1]; to work from 0 to 255, pass floats")
+        if self.array.dtype == np.uint8 and not self._looks_like_pixels():
+            raise InputError(
+                "uint8 inputs are pixels, and are divided by 255, but these look like counts or flags; "
+                "pass them as floats, in the units that the model takes"
+            )
         slack = [_BOUNDS_TOLERANCE * np.maximum(np.abs(side), 1) for side in (lower, upper)]
         for index in self.chunks():
             x = _as_float(self.raw(index))
@@ -77,9 +90,11 @@ class Inputs:
             if not finite.all():
                 raise InputError(f"example {index[np.argmin(finite)]} holds NaN or infinity")
             if np.any(x < lower - slack[0]) or np.any(x > upper + slack[1]):
+                pixels = x.min() >= 0 and 127 < x.max() <= 255
                 if len(self.shape) == 1:
-                    advice = "give the features' own bounds, or none; or scale them, and"
-                elif x.min() >= 0 and 127 < x.max() <= 255:
+                    advice = "divide pixels by 255; for other features, " * bool(pixels)
+                    advice += "give the features' own bounds, or none; or scale them, and"
+                elif pixels:
                     advice = "divide pixels by 255 or pass them as uint8, and"
                 else:
                     advice = "pass inputs as uint8 or within the bounds, and"

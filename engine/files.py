@@ -24,6 +24,16 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def refuse_failed_download(path: Path, wanted: str) -> None:
+    """Names what a failed download leaves in place of a file."""
+    with path.open("rb") as file:
+        start = file.read(512).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the {wanted}; fetch it with `git lfs pull`")
+    if start.startswith(b"<") and (b"<html" in start or b"<!doctype" in start):
+        raise InputError(f"{path} is an HTML page, not the {wanted}; download it again")
+
+
 def write_manifest(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
     """Writes JSON that states its format and version."""
     text = json.dumps({"format": kind, "version": version, **content}, indent=2, allow_nan=False)

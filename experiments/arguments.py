@@ -120,8 +120,8 @@ def _model_for(spec: str, shapes: Callable[[], list[tuple[int, ...]]]) -> Classi
 
     try:
         return loading.model_from(spec, likeliest)
-    except InputError:
-        if untried:
+    except InputError as error:
+        if untried and "fails on a batch of shape" in str(error):
             with contextlib.suppress(InputError):
                 return loading.model_from(spec, lambda: untried[0])
         raise

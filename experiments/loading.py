@@ -1,11 +1,13 @@
 """Models as the command line names them."""
 
 import dataclasses
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from jostle.engine.classifier import Classifier
 from jostle.engine.errors import InputError, first_line
@@ -13,6 +15,8 @@ from jostle.engine.results.result import Result
 from jostle.models.defences.catalogue import defend
 from jostle.models.store import StoredModel, as_stored, load_model
 from jostle.models.torch_import import importing
+
+_entered: set[Path] = set()
 
 
 def python_source(spec: str) -> tuple[Path, str] | None:
@@ -104,14 +108,40 @@ def _call(path: Path, function: str) -> Any:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # As when Python runs the file, it can import its neighbours.
-    sys.path.insert(0, str(path.parent))
+    _enter(path.parent)
     try:
-        spec.loader.exec_module(module)
-        if not callable(getattr(module, function, None)):
-            raise InputError(f"{path.name} has no function {function!r}")
-        return getattr(module, function)()
+        # A training script may parse its arguments on import.
+        with mock.patch.object(sys, "argv", [str(path)]):
+            spec.loader.exec_module(module)
+            if not callable(getattr(module, function, None)):
+                raise InputError(f"{path.name} has no function {function!r}")
+            return getattr(module, function)()
     except InputError:
         raise
-    except Exception as error:  # The user's code can raise anything.
+    except (Exception, SystemExit) as error:  # The user's code can raise anything.
         raise InputError(f"{path.name}:{function} failed with {first_line(error)}") from error
+
+
+def _enter(folder: Path) -> None:
+    """Lets a file import its neighbours, as under Python, even if an earlier file's had those names."""
+
+    @functools.cache
+    def holds(place: Path, name: str) -> bool:
+        return (place / f"{name}.py").is_file() or any((place / name).glob("*.py"))
+
+    earlier = _entered - {folder}
+    for name, module in list(sys.modules.items()) if earlier else ():
+        top, known = name.partition(".")[0], getattr(module, "__dict__", {})
+        if top == "jostle" or not holds(folder, top):
+            continue
+        homes = [known["__file__"]] if known.get("__file__") else list(known.get("__path__") or ())
+        theirs = any(
+            Path(home).is_relative_to(place / part)
+            for home in homes
+            for place in earlier
+            for part in (top, f"{top}.py")
+        )
+        if theirs:
+            del sys.modules[name]
+    _entered.add(folder)
+    sys.path.insert(0, str(folder))

@@ -9,12 +9,12 @@ from absl import flags
 
 from jostle.engine.attacks.base import Attack
 from jostle.engine.attacks.catalogue import ATTACKS
+from jostle.engine.classifier import INTERPOLATIONS
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
 from jostle.engine.losses import LOSSES
 from jostle.engine.threats import THREATS, Threat
 from jostle.engine.tuning.precision import AUTO, PRECISIONS
-from jostle.experiments.datasets.pictures import INTERPOLATIONS
 
 _ATTACK_FLAGS = (
     "budget",

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jostle.engine.classifier import Resizing
+from jostle.engine.classifier import INTERPOLATIONS, Resizing
 from jostle.engine.errors import EvaluationWarning, InputError, first_line, require_positive
 from jostle.engine.files import MAX_JSON_BYTES
 from jostle.models.checkpoints import read_checkpoint
@@ -19,7 +19,6 @@ from jostle.models.store import StoredModel
 _RESNET = re.compile(r"resnet\d+[cdst]?|resnext\d+d?_\d+x\d+d|wide_resnet\d+_2")
 _VIT = re.compile(r"(?:vit|deit|deit3)_(tiny|small|medium|base|large|huge)(?:_distilled)?_patch\d+_\d+")
 _HEADS = {"tiny": 3, "small": 6, "medium": 8, "base": 12, "large": 16, "huge": 16}
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 # Arguments that act only in training, or that the weights show.
 _HARMLESS = {"num_classes", "drop_rate", "drop_path_rate"}
 
@@ -87,7 +86,7 @@ def _resizing(name: str, inputs: dict[str, Any]) -> Resizing | None:
         inputs.get("crop_mode", "center"),
     )
     require_positive("crop_pct", share)
-    if mode == "center" and share <= 1 and interpolation in _INTERPOLATIONS:
+    if mode == "center" and share <= 1 and interpolation in INTERPOLATIONS:
         return Resizing(float(share), interpolation)
     warnings.warn(
         f"hf:{name} resizes photographs with crop_mode={mode}, crop_pct={share} and {interpolation} "

@@ -17,13 +17,13 @@ from jax import Array
 from jostle.engine.classifier import Classifier, Resizing
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.files import read_manifest, write_atomically, write_manifest
+from jostle.models.checkpoints.files import require_size
 from jostle.models.networks.catalogue import FAMILIES
 from jostle.models.torch_import import graph
 
 FORMAT, VERSION = "jostle model", 2
 MANIFEST, WEIGHTS = "model.json", "weights.safetensors"
 HUB_PREFIX = "hf:"
-MAX_WEIGHT_BYTES = 2**34
 _DAMAGE = (
     OSError,
     LookupError,
@@ -172,8 +172,7 @@ def load_model(folder: str | Path) -> Classifier:
     folder = Path(folder).expanduser().resolve()
     content = read_manifest(folder / MANIFEST, FORMAT, VERSION)
     try:
-        if (folder / WEIGHTS).stat().st_size > MAX_WEIGHT_BYTES:
-            raise ValueError(f"{WEIGHTS} is larger than the limit of {MAX_WEIGHT_BYTES // 2**30} GiB")
+        require_size(folder, (folder / WEIGHTS).stat().st_size)
         weights = (folder / WEIGHTS).read_bytes()
         if hashlib.sha256(weights).hexdigest() != content["sha256"]:
             raise ValueError(f"{WEIGHTS} does not match its checksum")

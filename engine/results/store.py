@@ -101,7 +101,7 @@ def _discard(arrays: Path) -> None:
     if reader is None:
         shutil.rmtree(arrays, ignore_errors=True)
     else:
-        weakref.finalize(reader, _discard, arrays).atexit = False  # type: ignore[misc]
+        weakref.finalize(reader, _discard, arrays).atexit = False
         atexit.register(shutil.rmtree, arrays, ignore_errors=True)
 
 

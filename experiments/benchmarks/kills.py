@@ -40,7 +40,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             while not _finishes(arguments, out, random.uniform(0.1, 0.5) * seconds if left else None):
                 left -= 1
             result = load_result(out)
-            differing += (verdicts := np.count_nonzero(result.verdicts.status != whole.verdicts.status))
+            differing += (verdicts := int(np.sum(result.verdicts.status != whole.verdicts.status)))
             same = np.array_equal(result.adversarial(result.eps[-1]), whole.adversarial(whole.eps[-1]))
             print(f"after {before - left} kills: {verdicts} verdicts differ; same inputs to the bit: {same}")
     return int(differing > 0)

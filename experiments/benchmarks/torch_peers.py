@@ -123,7 +123,7 @@ def _foolbox(model: Counted, job: Job, eps: float) -> BatchAttack:
 def _adv_lib(model: Counted, job: Job, eps: float) -> BatchAttack:
     # It imports these for plots and perceptual distances, which its PGD does not use.
     for name in ("visdom", "torchvision"):
-        if importlib.util.find_spec(name) is None:
+        if name not in sys.modules and importlib.util.find_spec(name) is None:
             sys.modules[name] = mock.MagicMock()
     from adv_lib.attacks import pgd_linf
 
@@ -140,7 +140,8 @@ def _compiled_loop(model: Counted, job: Job, eps: float) -> BatchAttack:
     @torch.compile(dynamic=False)
     def loss(x: Tensor, y: Tensor) -> Tensor:
         with torch.autocast(job["device"], torch.bfloat16, enabled=job["precision"] == "bfloat16"):
-            return functional.cross_entropy(network(x), y, reduction="sum")
+            total: Tensor = functional.cross_entropy(network(x), y, reduction="sum")
+        return total
 
     @torch.compile(dynamic=False)
     def move(x_adv: Tensor, gradient: Tensor, x: Tensor) -> Tensor:

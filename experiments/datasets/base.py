@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jostle.engine.errors import InputError, first_line
+from jostle.engine.files import refuse_failed_download
 
 MAX_DATA_BYTES = 2**34
 SPLITS = ("test", "validation", "valid", "val", "train")
@@ -88,14 +89,9 @@ def require_file(path: Path) -> None:
     """Refuses what is missing, and what a failed download leaves in place of a file."""
     if not path.is_file():
         raise InputError(f"there is no file {path}")
-    with path.open("rb") as file:
-        start = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not path.stat().st_size:
         raise InputError(f"{path} is empty")
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the data; fetch it with `git lfs pull`")
-    if start.startswith(b"<") and (b"<html" in start or b"<!doctype" in start):
-        raise InputError(f"{path} is an HTML page, not the data; download it again")
+    refuse_failed_download(path, "data")
 
 
 @contextlib.contextmanager

@@ -26,6 +26,8 @@ def read_images(folder: Path, hints: Hints) -> Source:
     else:
         hints.only(folder, "classes")
     names, others = _listing(folder)
+    if not hints.classes:
+        _refuse_nested_splits(folder, names)
     files: list[str] = []
     counts = []
     for name in names:
@@ -46,6 +48,21 @@ def read_images(folder: Path, hints: Hints) -> Source:
         tuple(notes),
         functools.partial(_number_classes, folder, names, hints),
     )
+
+
+def _refuse_nested_splits(folder: Path, names: list[str]) -> None:
+    """Subfolders that all hold the same folders and no images are likely to be splits, under any name."""
+    if not names or len(inner := _listing(folder / names[0])[0]) < 2:
+        return
+    listings = (_listing(folder / name) for name in names)
+    if all(
+        same == inner and not any(file.lower().endswith(_SUFFIXES) for file in files)
+        for same, files in listings
+    ):
+        raise InputError(
+            f"every subfolder of {folder} holds the folders {some(inner, 3)}; give one of them, such as "
+            f"{folder / names[0]}, or --classes=sorted if they are the classes"
+        )
 
 
 def _listing(folder: Path) -> tuple[list[str], list[str]]:

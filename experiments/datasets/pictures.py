@@ -17,7 +17,6 @@ from jostle.engine.errors import InputError, first_line
 from jostle.engine.spool import Spool
 from jostle.experiments.datasets.base import require_file
 
-INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 MAX_PIXELS = 2**27
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
 _MAX_THREADS = 8

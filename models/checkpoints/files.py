@@ -12,11 +12,18 @@ import numpy as np
 import safetensors.numpy
 
 from jostle.engine.errors import InputError, first_line
+from jostle.engine.files import refuse_failed_download
 
 MAX_BYTES = 2**34
 # Training scripts save their arguments and scores beside the weights.
 _BYSTANDERS = (
     "argparse.Namespace",
+    *(f"builtins.{name}" for name in ("dict", "float", "int", "list")),
+    *(
+        f"{module}.{system}Path"
+        for module in ("pathlib", "pathlib._local")
+        for system in ("Posix", "Windows")
+    ),
     "numpy.dtype",
     "numpy.ndarray",
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
@@ -29,6 +36,10 @@ class _Skipped:
     def __init__(self, *_: object) -> None: ...
 
     def __setstate__(self, _: object) -> None: ...
+
+
+def _plain_dict(*_: object) -> dict[Any, Any]:
+    return {}
 
 
 def load(path: Path) -> tuple[Any, bool]:
@@ -47,6 +58,12 @@ def load(path: Path) -> tuple[Any, bool]:
                 f"{path} pickles the Python object {named[1]}, which is never loaded; "
                 "save `model.state_dict()` alone"
             ) from None
+        if "TorchScript" in str(error):
+            raise InputError(f"{path} is a TorchScript archive; save `model.state_dict()`") from None
+        if "Unsupported operand 149" in str(error):
+            raise InputError(
+                f"{path} uses a pickle protocol above 3; save it with torch.save's default"
+            ) from None
         raise InputError(f"{path} is truncated, or is not a checkpoint ({first_line(error)[:80]})") from None
 
 
@@ -59,8 +76,7 @@ def _file(path: Path) -> tuple[Any, bool]:
     require_size(path, path.stat().st_size)
     with path.open("rb") as file:
         start = file.read(512).lower()
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the checkpoint; fetch it with `git lfs pull`")
+    refuse_failed_download(path, "checkpoint")
     if start[8:10] == b'{"' and start[4:8] == bytes(4):
         return safetensors.numpy.load_file(path), True
     if start.startswith(b"pk"):
@@ -71,8 +87,6 @@ def _file(path: Path) -> tuple[Any, bool]:
             with np.load(path, allow_pickle=False) as arrays:
                 return dict(arrays), True
     elif not start.startswith(b"\x80"):
-        if b"<html" in start or b"<!doctype" in start:
-            raise InputError(f"{path} is an HTML page, not a checkpoint; download it again")
         raise InputError(f"{path} is truncated, or is not a PyTorch, safetensors or npz checkpoint")
     return _pickle(path), False
 
@@ -84,7 +98,8 @@ def _pickle(path: Path) -> Any:
         raise InputError(
             "reading a PyTorch checkpoint needs PyTorch; install jostle with its torch extra"
         ) from None
-    skipped = torch.serialization.safe_globals([(_Skipped, name) for name in _BYSTANDERS])
+    stand_ins: list[Any] = [(_Skipped, name) for name in _BYSTANDERS]
+    skipped = torch.serialization.safe_globals([*stand_ins, (_plain_dict, "collections.defaultdict")])
     with warnings.catch_warnings(action="ignore"), skipped:
         return torch.load(path, map_location="cpu", weights_only=True)
 

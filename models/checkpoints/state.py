@@ -16,6 +16,8 @@ from jostle.models.checkpoints.weights import Weights
 State = dict[str, Any]
 _MAX_DEPTH = 3
 _BUFFERS = {"mean": "std", "mu": "sigma", "new_mean": "new_std"}
+# What weight averaging and Lightning save beside a model.
+_TRAINING = re.compile(r"n_averaged$|(criterion|loss|loss_fn)\.")
 _FLAX_LEAVES = {"kernel": "weight", "scale": "weight", "var": "running_var"}
 
 
@@ -51,7 +53,8 @@ def _choose(found: dict[str, State], key: str | None, path: Path) -> State:
     if not found:
         raise InputError(f"{path} holds no state dict")
     first, choices = next(iter(found)), f"{path} holds state dicts under {', '.join(map(repr, found))}"
-    if key is None and len(found) > 1 and list(found) == [f"{first[:-1]}{i}" for i in range(len(found))]:
+    listed = list(found) == [f"{first[: first.rfind('/') + 1]}{i}" for i in range(len(found))]
+    if key is None and len(found) > 1 and listed:
         # A cascade of models is saved as a list, and its first member is the one that sees every input.
         warnings.warn(
             f"{choices}; taking the first, unless --key names another", EvaluationWarning, stacklevel=3
@@ -106,7 +109,7 @@ def _as_pytorch(arrays: State) -> State:
 
 def _unwrapped(arrays: State) -> State:
     """Names the input normalisation `mean` and `std`, and removes prefixes that all other keys share."""
-    arrays = _without_prefixes(arrays)
+    arrays = _without_prefixes({name: array for name, array in arrays.items() if not _TRAINING.match(name)})
     if "normalizer.new_mean" in arrays:
         # MadryLab's robustness library saves the model a second time, inside its attacker.
         arrays = {name: array for name, array in arrays.items() if not name.startswith("attacker.")}

@@ -29,11 +29,13 @@ def translate(module: Any, input_shape: Sequence[int]) -> "tuple[StoredModel, Pa
     # The caller may be inside `no_grad`, `inference_mode` or `autocast`.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         model = modules.private_copy(module)
-        modules.put_in_inference_mode(model, shape)
-        randomness.refuse_hidden_draws(lambda: modules.try_on(model, shape))
-        translated, weights = export.export(model, shape)
-        config = translated.config()
-        found = parity.check(model, graph.Graph.from_config(config), weights)
+        with modules.original_at_rest(module):
+            modules.put_in_inference_mode(model, shape)
+            modules.refuse_channels_first(model, shape)
+            randomness.refuse_hidden_draws(lambda: modules.try_on(model, shape))
+            translated, weights = export.export(model, shape)
+            config = translated.config()
+            found = parity.check(model, graph.Graph.from_config(config), weights)
     origin = f"{type(modules.unwrapped(module)).__name__}, exported by PyTorch {torch.__version__}"
     return StoredModel(graph.FAMILY, config, weights, origin=origin), found
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -92,8 +92,7 @@ def private_copy(module: nn.Module) -> Logits:
 
 def put_in_inference_mode(model: Logits, shape: Shape) -> None:
     """Calls `eval`, but keeps on what was switched back on after an `eval`, as Monte Carlo dropout is."""
-    parts = list(model.net.modules())
-    kept = {child for part in parts if not part.training for child in part.modules() if child.training}
+    parts, kept = list(model.net.modules()), _switched_back_on(model.net)
     norms = [part for part in parts if getattr(part, "track_running_stats", False)]
     if kept.intersection(norms):
         _warn("some BatchNorm layers are in training mode; they are evaluated on their running statistics")
@@ -111,6 +110,37 @@ def put_in_inference_mode(model: Logits, shape: Shape) -> None:
             "the module is in training mode, and its dropout or noise is switched off for the evaluation; "
             "call eval() on it, and then train() on any layer that should stay random"
         )
+
+
+@contextlib.contextmanager
+def original_at_rest(module: nn.Module) -> Iterator[None]:
+    """Puts the user's own layers in inference mode for a while, since a copy's closures still call them."""
+    modes, kept = {part: part.training for part in module.modules()}, _switched_back_on(module)
+    for part in modes:
+        part.training = part in kept and not getattr(part, "track_running_stats", False)
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def refuse_channels_first(model: Logits, shape: Shape) -> None:
+    """A module that flattens its input would take (C, H, W) for (H, W, C), and see scrambled images."""
+    if len(shape) == 3 and shape[0] <= _MOST_CHANNELS < shape[2]:
+        meant = (*shape[1:], shape[0])
+        try:
+            with randomness.recorded():
+                try_on(model, meant)
+        except InputError:
+            return
+        raise InputError(f"input_shape is H, W, C, even for a PyTorch module; write {meant}, not {shape}")
+
+
+def _switched_back_on(module: nn.Module) -> set[nn.Module]:
+    return {
+        child for part in module.modules() if not part.training for child in part.modules() if child.training
+    }
 
 
 def _warn(message: str) -> None:
@@ -143,7 +173,7 @@ def fitting_shape(module: nn.Module, given: Shape) -> Shape:
     model, fits, errors = private_copy(module).eval(), [], []
     for shape in readings:
         try:
-            with randomness.recorded():
+            with randomness.recorded(), original_at_rest(module):
                 fits.append((shape, try_on(model, shape)))
         except InputError as error:
             errors.append(error)

@@ -46,6 +46,8 @@ def test_figures_follow_from_the_verdicts():
         ({"x": CASE.x[:0], "y": []}, "at least one example"),
         ({"x": CASE.x[:, :5]}, r"fails on examples of shape \(5,\)"),
         ({"x": CASE.x.astype(str)}, "real numbers"),
+        ({"x": np.full((60, 12), 3, np.uint8)}, "look like counts or flags"),
+        ({"x": np.full((60, 12), 200, np.uint8), "threat": jostle.Linf(None)}, "look like counts or flags"),
         ({"x": np.zeros((60, 12), np.uint8), "threat": jostle.Linf((0, 255))}, "uint8"),
         ({"eps": 8}, "did you mean 8/255"),
         ({"eps": -0.1}, "not negative"),

@@ -1,5 +1,7 @@
 import importlib.util
 import json
+import sys
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -35,6 +37,8 @@ def test_throughput_reports_equal_work_for_every_contender(tmp_path, monkeypatch
         script = ours if contender == contest.OURS else torch_peers
         return script.main({**match.job, **settings, "contender": contender, "seconds": 0.01})
 
+    for stubbed in ("visdom", "torchvision"):
+        monkeypatch.setitem(sys.modules, stubbed, MagicMock(__spec__=None))
     # Only the figures of time need a process each.
     monkeypatch.setattr(contest.Contest, "measure", in_this_process)
     monkeypatch.setattr("jostle.experiments.throughput._PEER_BATCH_SIZES", [32])

@@ -1,5 +1,7 @@
 """The containers and wrappers that weights come in, and files that only look like checkpoints."""
 
+import argparse
+import collections
 import os
 import zipfile
 
@@ -185,3 +187,26 @@ def test_the_unpacked_size_is_limited_before_reading(save, tmp_path, monkeypatch
         monkeypatch.setattr(reader, method, lambda *_, **__: pytest.fail("the arrays were read"))
     with pytest.raises(jostle.InputError, match="larger than the limit"):
         read_checkpoint(tmp_path / "model")
+
+
+def test_what_training_saves_beside_the_weights_is_skipped(tmp_path):
+    state = {name: torch.tensor(array) for name, array in prefixed("module.").items()}
+    state |= {"n_averaged": torch.tensor(3), "criterion.weight": torch.ones(4)}
+    history = collections.defaultdict(list, loss=[0.5])
+    torch.save({"model": state, "args": argparse.Namespace(out=tmp_path), "log": history}, tmp_path / "a.pt")
+    assert read_checkpoint(tmp_path / "a.pt").arrays.keys() == STATE.keys()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("save", "complaint"),
+    [
+        (lambda layer, path: torch.save(layer.state_dict(), path, pickle_protocol=4), "pickle protocol"),
+        (lambda layer, path: torch.jit.script(layer).save(path), "TorchScript"),
+        (lambda layer, path: torch.save({f"net{i}": layer.state_dict() for i in (0, 1)}, path), "--key"),
+    ],
+)
+def test_a_whole_file_that_cannot_be_used_is_not_called_truncated(save, complaint, tmp_path):
+    save(torch.nn.Sequential(torch.nn.Linear(2, 2)), tmp_path / "a.pt")
+    with pytest.raises(jostle.InputError, match=complaint):
+        read_checkpoint(tmp_path / "a.pt")

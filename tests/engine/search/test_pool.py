@@ -16,7 +16,7 @@ from jostle.engine.tuning.freeze import freeze
 from jostle.models.networks.convnet import ConvNet
 
 SHAPE, LANES = (8, 8, 3), 4
-MODEL = jostle.Classifier.from_flax(ConvNet(SHAPE, [(4, 3, 1, 1, 2)], [5], rngs=nnx.Rngs(0)))
+MODEL = jostle.Classifier.from_flax(ConvNet(SHAPE, [(4, 3, 1, 1, 2)], [6, 5], rngs=nnx.Rngs(0)))
 WITH_A_KERNEL = {
     type(build().kernel(jostle.L2())): name
     for name, build in ATTACKS.items()

@@ -3,6 +3,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
@@ -189,3 +190,10 @@ def test_a_folder_gives_the_run_of_the_arrays_and_records_its_resizing(monkeypat
     assert folder.settings["data"] == arrays.settings["data"]
     assert_array_equal(folder.adversarial(), arrays.adversarial())
     assert {"--crop_share=0.875", "--interpolation=bicubic"} < set(shlex.split(folder.settings["command"]))
+
+
+def test_splits_under_other_names_are_not_taken_for_classes(tmp_path):
+    for name in ("training_set/cat", "training_set/dog", "test_set/cat", "test_set/dog"):
+        save(tmp_path / name / "0.png")
+    with pytest.raises(jostle.InputError, match="holds the folders"):
+        sources.examples_from(tmp_path)

@@ -230,3 +230,18 @@ def test_a_module_in_a_file_is_evaluated_verified_and_converted(tmp_path, monkey
     assert cli.main(["convert", "mine.py:build", "--input_shape=4,5,3", "--out=saved"]) == 0
     recorded = jostle.load_result("run").settings["model"]
     assert jostle.load_model("saved").fingerprints((4, 5, 3)).items() <= recorded.items()
+
+
+def test_layers_behind_a_closure_are_evaluated_at_rest_and_left_as_they_were():
+    net = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
+    inner = net.forward
+    net.forward = lambda x: inner(2 * x)
+    model = jostle.from_torch(net, (6,))
+    assert all(part.training for part in net.modules())
+    assert net[1].num_batches_tracked == 0
+    np.testing.assert_allclose(model(X), net.eval()(torch.tensor(X)).detach(), atol=1e-5)
+
+
+def test_a_shape_with_channels_first_is_refused_though_a_flat_module_would_take_it():
+    with pytest.raises(jostle.InputError, match=r"write \(8, 8, 3\), not \(3, 8, 8\)"):
+        jostle.from_torch(nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), (3, 8, 8))
