@@ -28,6 +28,7 @@ from jostle.engine.tuning.precision import FULL, PRECISIONS, frozen_at
 from jostle.engine.verifier import Verifier
 
 _TICK_SECONDS = 0.2
+_SMALL_MODEL_LANES = 32
 # A near miss holds up its example's later outcomes, so it waits for at most this many runs per lane.
 _NEAR_MISS_WAIT = 64
 Tick = Callable[[], None]
@@ -150,7 +151,7 @@ class Crew:
     ) -> None:
         assert work.lens is not None
         assert work.draws is not None
-        controls = self._controls(precision, work.draws, layout.per_device)
+        controls = self._controls(work, precision, layout.per_device)
         with _on_lanes():
             streams = self._prepare(work.kernel, work.lens, precision, layout, controls)
         price = work.lens.passes(work.draws, work.kernel.uses_gradient)
@@ -174,14 +175,16 @@ class Crew:
         for future in sorted(futures, key=lambda future: isinstance(future.exception(), _OutOfMemory)):
             future.result()
 
-    def _controls(self, precision: str, draws: int, lanes: int) -> Controls:
+    def _controls(self, work: Round, precision: str, lanes: int) -> Controls:
         settings = self._settings
-        # A trip to the host is cheap on a CPU. On an accelerator it is worth a few steps of the whole pool.
+        # A trip to the host is worth a few steps of an accelerator's pool, or of a small model's. In a long
+        # series the wait is paid once, since lanes that restart together go on to finish together.
+        patient = self.layout.platform != "cpu" or (work.series is not None and lanes >= _SMALL_MODEL_LANES)
         return Controls(
-            draws=np.int32(draws),
+            draws=np.int32(work.draws or 1),
             clearance=np.float32(PRECISIONS[precision].clearance),
             pause=np.bool_(settings.early_exit and not self._ledger.stochastic),
-            patience=np.int32(max(lanes // 4, 1) if self.layout.platform == "cpu" else 2 * lanes),
+            patience=np.int32(2 * lanes if patient else max(lanes // 4, 1)),
             refusal_unit=np.float32(settings.refusal_unit),
         )
 

@@ -84,8 +84,6 @@ class Stream:
         self._tasks, self._lanes = self.pool.refill(
             self._threat, self._tasks, self._lanes, *self.pool.split((new, chosen))
         )
-        # The host arrays are used again, and the time that this takes is no part of the steps.
-        jax.block_until_ready(self._tasks.eps)
 
     def advance(self, controls: Controls) -> tuple[Record, int, float]:
         """Runs the lanes that hold a ticket. Returns their records, the steps of all lanes, and seconds."""

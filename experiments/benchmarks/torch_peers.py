@@ -199,7 +199,9 @@ def _gradient_rate(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
             if not rates:
                 raise
             break
-        if batch >= 4 * max(rates, key=rates.__getitem__):
+        # The rate can dip and rise again, so the search goes on while steps are cheap.
+        past_best = batch / max(rates, key=rates.__getitem__)
+        if past_best >= (4 if batch / rates[batch] > job["seconds"] / 20 else 64):
             break
     best = max(rates, key=rates.__getitem__)
     return {
