@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from jostle.engine import findings
+from jostle.engine import findings, programs
 from jostle.engine.adaptive import head
 from jostle.engine.adaptive.lenses import Lenses
 from jostle.engine.adaptive.views import with_fresh_draws
@@ -21,6 +21,7 @@ from jostle.engine.search.entries import unpack_verdicts
 from jostle.engine.search.harvest import SELECTION_DRAWS
 from jostle.engine.search.layout import choose_layout
 from jostle.engine.threats import Threat
+from jostle.engine.tuning import winograd
 from jostle.engine.tuning.precision import FULL, faster_on, first_faithful
 from jostle.engine.verifier import Verdict, Verifier
 
@@ -146,8 +147,11 @@ class Subject:
         return [*noticed, *findings.about_logits(clean.logits)]
 
     def _verifier(self, model: Classifier) -> Verifier:
-        layout = self.layout
-        return Verifier(model, self.threat, self.data, self.seed, layout.verifier_batch, layout.streams)
+        layout, jaxpr = self.layout, model.trace(2, self.data.inputs.shape).program.jaxpr
+        # The program stays as it is, but XLA is told which of its libraries suits wide layers.
+        layers = winograd.choose_layers(list(programs.equations(jaxpr))) if layout.platform == "cpu" else []
+        sizes = (layout.verifier_batch, layout.streams)
+        return Verifier(model, self.threat, self.data, self.seed, *sizes, winograd.compiler_options(layers))
 
     def _clean_pass(self, model: Classifier) -> CleanPass:
         clean, shape = self._score(model), self.data.inputs.shape

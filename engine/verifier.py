@@ -63,14 +63,23 @@ class Verifier:
     """Measures inputs in float64 and scores them at the highest matmul precision."""
 
     def __init__(
-        self, model: Classifier, limits: Limits, data: Dataset, seed: int, batch: int, threads: int = 1
+        self,
+        model: Classifier,
+        limits: Limits,
+        data: Dataset,
+        seed: int,
+        batch: int,
+        threads: int = 1,
+        compiler_options: dict[str, Any] | None = None,
     ) -> None:
         self.forwards = 0
         self.batch, self._threads = batch, threads
         self._model, self._limits, self._data, self._seed = model, limits, data, seed
         self._lock = threading.Lock()
         shape = data.inputs.shape
-        self._run = model.cached(("verifier", batch, shape), lambda: _compile(model, batch, shape))
+        self._run = model.cached(
+            ("verifier", batch, shape), lambda: _compile(model, batch, shape, compiler_options)
+        )
 
     def scores(self, x: np.ndarray, keys: np.ndarray, draws: int = 1) -> Scores:
         """Runs the model. Draw `i` folds `i` into the input's key."""
@@ -148,7 +157,9 @@ class Verifier:
         )
 
 
-def _compile(model: Classifier, batch: int, shape: tuple[int, ...]) -> Callable[..., Array]:
+def _compile(
+    model: Classifier, batch: int, shape: tuple[int, ...], options: dict[str, Any] | None
+) -> Callable[..., Array]:
     """Returns a program whose outputs are the logits, with the score for refusal as a last column."""
     trace = model.trace(batch, shape)
     program = trace.program
@@ -162,6 +173,8 @@ def _compile(model: Classifier, batch: int, shape: tuple[int, ...]) -> Callable[
     # Weights that the user left on another device, or sharded, would drag the inputs after them.
     weights = jax.device_put(list(program.consts), jax.local_devices()[0])
     compiled = (
-        jax.jit(forward).lower(weights, *program.in_avals, jax.ShapeDtypeStruct((), jnp.uint32)).compile()
+        jax.jit(forward)
+        .lower(weights, *program.in_avals, jax.ShapeDtypeStruct((), jnp.uint32))
+        .compile(options or None)
     )
     return lambda *arguments: compiled(weights, *arguments)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import platformdirs
 
 from jostle.engine import programs
@@ -17,7 +18,7 @@ from jostle.engine.files import write_atomically
 
 # The activations of one CPU stream should stay near the cache. An accelerator wants enough to be saturated,
 # and no more, since the lanes that a round cannot fill cost as much as the others.
-_CPU_BYTES = 2 * 2**20
+_CPU_BYTES = (2 * 2**20, 48 * 2**20)
 _CPU_LANES = (4, 32)
 _ACCELERATOR_LANES = (1, 2048)
 _ACCELERATOR_BYTES, _ACCELERATOR_MEMORY_SHARE = 3 * 2**29, 0.25
@@ -89,8 +90,8 @@ def choose_layout(
     devices = jax.local_devices()[:count]
     batch_size = batch_size or _remembered_size(model, shape, devices)
     devices = devices[:batch_size]
-    jaxpr = model.trace(2, shape).program.jaxpr
-    equations = list(programs.equations(jaxpr))
+    program = model.trace(2, shape).program
+    equations = list(programs.equations(program.jaxpr))
     if model.calls_back(shape):
         # Python code that a model calls back into may not be safe to run from two threads.
         streams = 1
@@ -103,7 +104,9 @@ def choose_layout(
         return Layout(tuple(devices), streams, batch_size // (streams * len(devices)))
     lane_bytes = 4 * (8 * math.prod(shape) + _activations(equations))
     if devices[0].platform == "cpu":
-        room, (least, most) = float(_CPU_BYTES), _CPU_LANES
+        # Every step reads all the weights, so a heavy model needs more lanes to share them.
+        weights = sum(np.size(constant) for constant in program.consts)
+        room, (least, most) = float(np.clip(6 * weights, *_CPU_BYTES)), _CPU_LANES
     else:
         memory = (devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_ACCELERATOR_BYTES)
         room, (least, most) = (

@@ -15,8 +15,9 @@ from jostle.engine.search.ledger import Ledger, Ticket
 from jostle.engine.search.pool import Controls, Pool, Record
 from jostle.engine.threats import Threat
 
-# Between trips to the host, which is how long an interrupt or a cancellation can wait.
-_MAX_STEPS, _TRIP_SECONDS = 128, 1.0
+# Between trips to the host, which is how long an interrupt or a cancellation can wait. On a CPU each trip
+# maps its scratch memory anew, which for a large model costs a good part of a step.
+_FIRST_STEPS, _MAX_STEPS, _TRIP_SECONDS = 4, 128, 5.0
 
 
 class Stream:
@@ -31,7 +32,7 @@ class Stream:
         self.pool, self._weights, self._ledger = pool, weights, ledger
         self.tickets: list[Ticket | None] = [None] * size
         self.rejected = np.zeros(size, bool)
-        self._max_steps = 1
+        self._max_steps = _FIRST_STEPS
         self._threat = pool.replicate(threat)
         self._new = blank_tasks(size, ledger.data.inputs.shape)
         self._tasks, self._lanes = pool.empty(threat, self._new)

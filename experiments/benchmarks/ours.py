@@ -58,11 +58,10 @@ def _gradient_rate(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.n
         return attacked * steps * result.settings["eot"] / result.cost.seconds, result
 
     lanes = first.cost.lanes
-    compiled = timed(4 * lanes, 1)[1].cost.compile_seconds
-    rate = timed(lanes, job["steps"])[0]
-    examples = max(round(rate * job["seconds"] / job["steps"] / lanes), 2) * lanes
+    compiled = timed(lanes, 1)[1].cost.compile_seconds
     deadline = time.perf_counter() + job["timings"] * job["seconds"]
-    timings = [timed(examples, job["steps"])]
+    timings = [timed(lanes, job["steps"])]
+    examples = max(round(timings[0][0] * job["seconds"] / job["steps"] / lanes), 1) * lanes
     while time.perf_counter() < deadline:
         timings.append(timed(examples, job["steps"]))
     rate, best = max(timings, key=lambda timing: timing[0])

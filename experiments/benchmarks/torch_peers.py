@@ -7,7 +7,6 @@ function itself, or builds its own module from a converted model's folder.
 import functools
 import importlib.util
 import json
-import runpy
 import sys
 import time
 from collections.abc import Callable
@@ -97,7 +96,7 @@ def _load(twin: str) -> nn.Module:
     if not file.endswith(".py"):
         return Twin(Path(twin))
     sys.path.insert(0, str(Path(file).parent))
-    module: nn.Module = runpy.run_path(file)[function]()
+    module: nn.Module = getattr(importlib.import_module(Path(file).stem), function)()
     return module.float()
 
 
