@@ -1,5 +1,6 @@
 """The `jostle` command. Each subcommand is a module with `define(flags)` and `run(flags, arguments)`."""
 
+import gc
 import importlib
 import inspect
 import os
@@ -53,6 +54,8 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
         print(_help(inspect.getdoc(script) or "", values))
         return 0
     _cache_compiled_programs()
+    # Tracing makes many objects, and each full collection would walk all the imported modules again.
+    gc.freeze()
     # A scheduler that pre-empts a job sends SIGTERM first, and an interrupted run saves its progress.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -75,6 +78,7 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
         return cluster.leave(130)
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
+        gc.unfreeze()
 
 
 def _parse(values: flags.FlagValues, argv: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy  # It loads `special` on first use.
 
 from jostle.engine.findings import Level
 from jostle.engine.results.result import Result, clopper_pearson

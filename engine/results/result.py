@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.special
+import scipy  # It loads `special` on first use.
 
 from jostle.engine.data import Dataset
 from jostle.engine.epsilons import Radius, format_epsilon, parse_number

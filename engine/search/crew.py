@@ -162,18 +162,18 @@ class Crew:
                     executor.submit(self._drive, each, tickets, controls, price, precision)
                     for each in streams
                 ]
-                while True:
-                    done, pending = concurrent.futures.wait(futures, _TICK_SECONDS, "FIRST_EXCEPTION")
-                    if any(future.exception() for future in done):
-                        break
+                pending = set(futures)
+                while pending:
                     tick()
-                    if not pending:
+                    done, pending = concurrent.futures.wait(pending, _TICK_SECONDS, "FIRST_EXCEPTION")
+                    if any(future.exception() for future in done):
                         break
             finally:
                 self._stop.set()
         # Any other failure goes first, since it may have cut the tickets short.
         for future in sorted(futures, key=lambda future: isinstance(future.exception(), _OutOfMemory)):
             future.result()
+        tick()
 
     def _controls(self, work: Round, precision: str, lanes: int) -> Controls:
         settings = self._settings
