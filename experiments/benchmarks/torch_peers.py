@@ -134,17 +134,17 @@ def _adv_lib(model: Counted, job: Job, eps: float) -> BatchAttack:
 def _compiled_loop(model: Counted, job: Job, eps: float) -> BatchAttack:
     """The fastest plain PGD that PyTorch offers: compiled, channels last, at the precision of jostle."""
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job["precision"] != "float32"
+    step: float = eps * job["step_fraction"]
     network = model.inner.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @torch.compile(dynamic=False)
     def loss(x: Tensor, y: Tensor) -> Tensor:
         with torch.autocast(job["device"], torch.bfloat16, enabled=job["precision"] == "bfloat16"):
-            total: Tensor = functional.cross_entropy(network(x), y, reduction="sum")
-        return total
+            return functional.cross_entropy(network(x), y, reduction="sum")
 
     @torch.compile(dynamic=False)
     def move(x_adv: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
-        return (x_adv + eps * job["step_fraction"] * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
+        return (x_adv + step * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
 
     def attack(x: Tensor, y: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
