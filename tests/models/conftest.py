@@ -1,4 +1,4 @@
-import importlib
+import importlib.metadata
 import sys
 from unittest import mock
 
@@ -20,8 +20,9 @@ _ABSENT = (
 def zoo():
     """The zoo benchmark, with robustbench imported beside mocks of what its five main families do not use."""
     torch = pytest.importorskip("torch")
-    if "robustbench" not in sys.modules and not importlib.util.find_spec("robustbench"):
-        pytest.skip("needs the peers in experiments/benchmarks/peers.txt")
+    # The copy that torchattacks ships has no metadata, and lacks the later entries.
+    if not any(importlib.metadata.distributions(name="robustbench")):
+        pytest.skip("needs robustbench; see BUILD-notes.md")
     from jostle.experiments.benchmarks import zoo
 
     with pytest.MonkeyPatch.context() as patch:
