@@ -1,14 +1,39 @@
 """Writing files whole or not at all, and reading the versioned JSON that describes a folder."""
 
+import contextlib
 import json
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from jostle.engine.errors import InputError, first_line
 
 MAX_JSON_BYTES = 2**24
+_LOCK = ".lock"
+
+
+@contextlib.contextmanager
+def locked(folder: Path, name: object = None) -> Iterator[None]:
+    """Holds a lock that ends with the process, and removes a new folder in which nothing was saved."""
+    name, created, lock = name or folder, not folder.exists(), filelock.FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"another process is writing to {name}") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {name}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        if created and all(path.name == _LOCK for path in folder.iterdir()):
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -27,6 +27,8 @@ COMMANDS = {
     "monotonicity": "check that accuracy falls as epsilon grows",
     "report": "write a saved run as HTML, Markdown and LaTeX, and export its examples",
     "verify": "check a saved run again",
+    "train": "train a network, adversarially or not, and score its best and last checkpoints",
+    "tart": "compare training methods on clean and robust accuracy",
     "throughput": "measure attack speed, beside other libraries",
 }
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}

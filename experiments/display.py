@@ -12,9 +12,10 @@ from rich.table import Table
 from jostle.engine.epsilons import format_epsilon
 from jostle.engine.job import Progress
 from jostle.engine.report import content
+from jostle.engine.report.sheets import Sheet
 from jostle.engine.results.result import Result
 
-_LOG_SECONDS = 10
+_LOG_SECONDS, _LOG_WIDTH = 10, 250
 
 
 def console(stderr: bool = False) -> Console:
@@ -64,7 +65,21 @@ def show_table(made: content.Table) -> None:
     figures = table(*made.columns)
     for row in made.rows:
         figures.add_row(*row)
-    console().print("", figures, "", sep="\n")
+    output = console()
+    if not output.is_terminal:
+        output.width = _LOG_WIDTH
+    output.print("", figures, "", sep="\n")
+
+
+def show_sheet(sheet: Sheet) -> None:
+    output = console()
+    for section in sheet.sections:
+        if section.heading:
+            output.print(f"\n{section.heading}")
+        if section.table:
+            show_table(section.table)
+        for line in section.lines:
+            output.print(line)
 
 
 def show(result: Result) -> None:

@@ -19,7 +19,7 @@ from jostle.experiments.datasets import sources
 from jostle.models.defences import mnist
 from jostle.models.networks.convnet import ConvNet, Stage
 from jostle.models.store import StoredModel
-from jostle.models.training import Objective, classifying, denoising, train
+from jostle.models.training.shipped import Objective, classifying, denoising, train
 
 _NET = {"input_shape": mnist.SHAPE, "stages": [Stage(16, 4, 2, 1), Stage(32, 4, 2, 1)], "widths": [100, 10]}
 _DEMO, _DEFENCES = Path("experiments", demo.FILES.name), Path("models", "defences", mnist.WEIGHTS.name)

@@ -15,6 +15,7 @@ from jostle.engine.errors import InputError
 from jostle.engine.losses import LOSSES
 from jostle.engine.threats import THREATS, Threat
 from jostle.engine.tuning.precision import AUTO, PRECISIONS
+from jostle.experiments.datasets import hemisphere
 
 _ATTACK_FLAGS = (
     "budget",
@@ -73,18 +74,34 @@ def positional(arguments: Sequence[str], *names: str) -> Sequence[str]:
 
 def define_subject(values: flags.FlagValues) -> None:
     """The model, the examples and the threat."""
+    define_model(values)
+    define_examples(values)
+    define_threat(values)
+
+
+def define_model(values: flags.FlagValues) -> None:
+    purpose = "A folder from `jostle convert` or `train`, or file.py:function that returns a model."
+    Definer(values).text("model", None, purpose)
+
+
+def define_examples(values: flags.FlagValues) -> None:
     define = Definer(values)
-    define.text("model", None, "A folder from `jostle convert`, or file.py:function that returns a model.")
-    define.text(
-        "data",
-        None,
-        "mnist, cifar10, cifar100 or tfds:NAME; a folder of images per class; an npz, npy or CSV file; "
-        "or the official files of MNIST or CIFAR.",
-    )
+    define_data(values)
     define.text("split", None, "Where the data has several, such as train. By default test, else validation.")
     define.text("examples", ":", "The examples to use, as START:STOP.")
     define.count("sample", None, "Use this many of those, picked at random.")
     define.count("sample_seed", 0, "Fixes that pick.")
+
+
+def define_data(values: flags.FlagValues) -> None:
+    """Where the data is, and how to read it."""
+    define = Definer(values)
+    define.text(
+        "data",
+        None,
+        "mnist, cifar10, cifar100, hemisphere or tfds:NAME; a folder of images per class; an npz, npy or CSV "
+        "file; or the official files of MNIST or CIFAR.",
+    )
     define.text("labels", None, "For an npy or idx file of inputs, the file of their labels.")
     define.text("label_column", None, "For CSV, if it is not named label, labels, class, target or y.")
     define.listing("features", None, "For CSV, the model's columns in order. By default, all the others.")
@@ -92,23 +109,48 @@ def define_subject(values: flags.FlagValues) -> None:
         "classes",
         None,
         "For image folders and CSV, the model's classes in order: NAME,NAME,... or a file with one to a "
-        "line. For folders, also `sorted` or `numbers`.",
+        "line. For folders, also `sorted` or `numbers`. For the hemisphere, how many; by default 4.",
     )
+    define.text("dimension", None, "For the hemisphere, the length of an example; by default 100.")
+    define.count("data_seed", None, "Fixes the hemisphere's embedding and points; by default 0.")
     define.text("image_shape", None, "For image files, H,W or H,W,C, if the model does not say.")
     define.text("crop_share", None, "Resize images, keeping this much of the shorter side, such as 224/256.")
     define.choice("interpolation", None, INTERPOLATIONS, "Resize images so. The model's own, or bilinear.")
+
+
+def define_threat(
+    values: flags.FlagValues, eps: str = "Radii in input units, such as 2/255,4/255,8/255."
+) -> None:
+    define = Definer(values)
     define.choice("norm", "linf", list(THREATS), "The norm that limits the attacker.")
-    define.text("eps", None, "Radii in input units, such as 2/255,4/255,8/255.")
-    define.text("bounds", "0,1", "The range of valid inputs as LOWER,UPPER, or `none`.")
+    define.text("eps", None, eps)
+    define.text(
+        "bounds",
+        None,
+        "The range of valid inputs as LOWER,UPPER, or `none`. By default 0,1, or none for the hemisphere.",
+    )
 
 
 def threat_from(values: flags.FlagValues) -> Threat:
+    return THREATS[values.norm](bounds_from(values))
+
+
+def bounds_from(values: flags.FlagValues) -> tuple[float, float] | None:
+    if values.bounds is None:
+        return None if hemisphere.is_named(values.data) else (0.0, 1.0)
     if values.bounds.lower() == "none":
-        return THREATS[values.norm](None)
+        return None
     sides = [parse_number(side, "each side of --bounds") for side in values.bounds.split(",")]
     if len(sides) != 2:
         raise InputError(f"--bounds must be LOWER,UPPER or none, not {values.bounds!r}")
-    return THREATS[values.norm]((sides[0], sides[1]))
+    return sides[0], sides[1]
+
+
+def step_from(text: str, flag: str) -> dict[str, float]:
+    """Reads a step in input units, or as a share of epsilon, into the argument that PGD takes for it."""
+    relative = text.partition("/")[0].strip() == "eps"
+    number = parse_number(text.replace("eps", "1") if relative else text, f"{flag}, unless eps/N,")
+    return {"step_fraction" if relative else "step_size": number}
 
 
 def define_attack(values: flags.FlagValues) -> None:
@@ -130,11 +172,7 @@ def define_attack(values: flags.FlagValues) -> None:
 def attack_from(values: flags.FlagValues) -> Attack:
     settings: dict[str, Any] = {name: values[name].value for name in _ATTACK_FLAGS if values[name].present}
     if values.step_size is not None:
-        relative = values.step_size.partition("/")[0] == "eps"
-        number = values.step_size.replace("eps", "1") if relative else values.step_size
-        settings["step_fraction" if relative else "step_size"] = parse_number(
-            number, "--step_size, unless eps/N,"
-        )
+        settings |= step_from(values.step_size, "--step_size")
     build = ATTACKS[values.attack]
     for name in settings.keys() - inspect.signature(build).parameters.keys():
         flag = "step_size" if name == "step_fraction" else name

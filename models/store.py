@@ -87,6 +87,11 @@ class StoredModel:
             source=source,
         )
 
+    def normalise(self, x: Array) -> Array:
+        if (self.mean, self.std) == ((0,), (1,)):
+            return x
+        return (x - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+
     def _from_graph(self) -> Classifier:
         network = graph.Graph.from_config(self.config)
         network.check(self.weights)
@@ -131,9 +136,7 @@ class _Normalised:
     stored: StoredModel
 
     def __call__(self, params: Any, x: Array, *key: Array) -> Any:
-        if (self.stored.mean, self.stored.std) != ((0,), (1,)):
-            x = (x - np.array(self.stored.mean, np.float32)) / np.array(self.stored.std, np.float32)
-        return self.network(params, x, *key)
+        return self.network(params, self.stored.normalise(x), *key)
 
 
 def is_imported(model: Classifier) -> bool:

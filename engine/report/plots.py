@@ -1,12 +1,14 @@
-"""Plots. They hold numbers and fixed words only, never a name that a user chose."""
+"""Plots."""
 
 import io
-from typing import TYPE_CHECKING
+import textwrap
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from jostle.engine.epsilons import format_epsilon
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 _BLUE, _ORANGE, _GREY = "#1f5fa8", "#c75b00", "#666666"
 _MOST_TICKS = 7
+_MARKERS = "os^DvPX"
 
 
 def encode(figure: Figure, kind: str) -> bytes:
@@ -100,10 +103,53 @@ def monotonicity(found: "Monotonicity") -> Figure:
     return figure
 
 
-def _axes(horizontal: str, vertical: str) -> tuple[Figure, Axes]:
-    figure = Figure((4.6, 3.1), layout="constrained")
-    axes = figure.add_subplot(xlabel=horizontal, ylabel=vertical)
+class Point(NamedTuple):
+    """Clean and robust accuracy, each with its spread. A `hollow` one is drawn so, in its series' colour."""
+
+    series: str
+    hollow: bool
+    clean: tuple[float, float]
+    robust: tuple[float, float]
+
+
+def trade_off(panels: dict[str, list[Point]]) -> Figure:
+    """A panel for each title."""
+    columns = min(len(panels), 2)
+    rows = -(-len(panels) // columns)
+    figure = Figure((4.6 * columns + 1.6, 3.3 * rows), layout="constrained")
+    names = list(dict.fromkeys(point.series for points in panels.values() for point in points))
+    for number, (title, points) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, number, xlabel="clean accuracy", ylabel="robust accuracy")
+        axes.set_title(_literal(title), fontsize="medium")
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        _style(axes)
+        for series, hollow, (x, x_spread), (y, y_spread) in points:
+            style = _series_style(names.index(series)) | {"markerfacecolor": "white" if hollow else None}
+            axes.errorbar(x, y, y_spread, x_spread, elinewidth=0.8, zorder=2 if hollow else 3, **style)
+    keys = [Line2D([], [], **_series_style(number)) for number in range(len(names))]
+    keys.append(Line2D([], [], **_series_style(0) | {"color": _GREY, "markerfacecolor": "white"}))
+    labels = [*map(_literal, names), "hollow: last"]
+    figure.legend(keys, labels, loc="outside right upper", frameon=False, fontsize="small")
+    return figure
+
+
+def _series_style(number: int) -> dict[str, Any]:
+    return {"color": f"C{number % 10}", "marker": _MARKERS[number % len(_MARKERS)], "linestyle": "none"}
+
+
+def _literal(text: str) -> str:
+    """Keeps a user's name from being read as a formula."""
+    return textwrap.fill(text, 40).replace("$", r"\$")
+
+
+def _style(axes: Axes) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+
+
+def _axes(horizontal: str, vertical: str) -> tuple[Figure, Axes]:
+    figure = Figure((4.6, 3.1), layout="constrained")
+    axes = figure.add_subplot(xlabel=horizontal, ylabel=vertical)
+    _style(axes)
     return figure, axes

@@ -4,15 +4,13 @@ import contextlib
 import dataclasses
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jostle.engine.attacks.base import CUSTOM
 from jostle.engine.errors import InputError
+from jostle.engine.files import locked
 from jostle.engine.results import store
 from jostle.engine.results.places import MANIFEST, Place
 from jostle.engine.results.progress import Keeper, State, read_state
@@ -20,7 +18,7 @@ from jostle.engine.results.result import Result
 from jostle.engine.results.shelf import Shelf
 
 Settings = dict[str, Any]
-_LOCK, _REPORT = ".lock", "report.html"
+_REPORT = "report.html"
 # A model's name and source, and the words of the command, have no bearing on the result.
 _LABELS = re.compile(r"(model|surrogate|baseline)\.(name|source)|command")
 _EFFORT = ("restarts", "budget")
@@ -90,7 +88,7 @@ def claim(
 
     Progress is kept only if the attack is `built_in`, and the settings say all there is to say of the run.
     """
-    with _locked(place):
+    with locked(place.folder, place.name):
         resumable = built_in and not _incomparable(settings)
         earlier = _earlier_progress(place, settings, overwrite, resumable)
         keeper = Keeper(place, settings, earlier, started) if resumable else None
@@ -146,26 +144,6 @@ def _incomparable(settings: Settings) -> str | None:
         return "with a custom loss or step rule"
     models = filter(None, (settings[role] for role in ("model", "surrogate", "baseline")))
     return "of a model with host code" if any(model["host_code"] for model in models) else None
-
-
-@contextlib.contextmanager
-def _locked(place: Place) -> Iterator[None]:
-    """Holds a lock that ends with the process, and removes a new folder in which nothing was saved."""
-    folder, created = place.folder, not place.folder.exists()
-    lock = filelock.FileLock(folder / _LOCK)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise InputError(f"another process is writing to {place.name}") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {place.name}: {error.strerror}") from None
-    try:
-        yield
-    finally:
-        if created and all(path.name == _LOCK for path in folder.iterdir()):
-            shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
 
 
 def _as_json(settings: Settings) -> Settings:

@@ -96,7 +96,7 @@ def choose_layout(
         # Python code that a model calls back into may not be safe to run from two threads.
         streams = 1
     elif devices[0].platform == "cpu":
-        streams = min(_cores(), _MAX_STREAMS) if len(devices) == 1 else 1
+        streams = cpu_streams() if len(devices) == 1 else 1
     else:
         streams = _ACCELERATOR_STREAMS
     if batch_size is not None:
@@ -138,6 +138,11 @@ def _remembered_size(model: Classifier, shape: tuple[int, ...], devices: Sequenc
 
 def _sizes() -> Path:
     return platformdirs.user_cache_path("jostle") / "lanes"
+
+
+def cpu_streams() -> int:
+    """How many threads should each run programs of their own."""
+    return min(_cores(), _MAX_STREAMS)
 
 
 def _cores() -> int:

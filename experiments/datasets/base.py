@@ -22,6 +22,10 @@ SPLITS = ("test", "validation", "valid", "val", "train")
 _DAMAGE = (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 
 
+class UnusedHint(InputError):
+    """A flag that does not apply to the data."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Hints:
     """What the files cannot say for themselves. Each field is the flag of that name."""
@@ -31,12 +35,14 @@ class Hints:
     label_column: str | None = None
     features: Sequence[str] | None = None
     classes: str | None = None
+    dimension: str | None = None
+    data_seed: int | None = None
 
     def only(self, source: object, *names: str) -> None:
         """Refuses a hint that the reader of `source` would ignore."""
         for name, value in vars(self).items():
             if value is not None and name not in names:
-                raise InputError(f"--{name} does not apply to {source}")
+                raise UnusedHint(f"--{name} does not apply to {source}")
 
     def class_numbers(self) -> dict[str, int]:
         """Reads `classes` as names with commas between, or as a file with a name on each line."""

@@ -14,7 +14,16 @@ from jostle.engine.classifier import Classifier, Resizing
 from jostle.engine.data import CHUNK_BYTES
 from jostle.engine.errors import EvaluationWarning, InputError, require_count
 from jostle.engine.spool import Spool
-from jostle.experiments.datasets import arrays, cifar, folders, official, pictures, prepared, tables
+from jostle.experiments.datasets import (
+    arrays,
+    cifar,
+    folders,
+    hemisphere,
+    official,
+    pictures,
+    prepared,
+    tables,
+)
 from jostle.experiments.datasets.base import Hints, Source, open_unzipped
 from jostle.experiments.datasets.pictures import Pictures
 
@@ -51,6 +60,7 @@ class Selection:
     """Some examples of a data set. Images are decoded last, when the model has said what it takes.
 
     Attributes:
+        index: The positions of the examples in the whole set.
         notes: What was chosen on the user's behalf, so far.
         resizing: What `examples` applied.
     """
@@ -74,29 +84,29 @@ class Selection:
         start, stop = int(ends[1] or 0), int(ends[2] or len(y))
         if not start < stop <= len(y):
             raise InputError(f"--examples={span} does not pick from the {len(y)} examples in {spec}")
-        self._index = np.arange(start, stop)
+        self.index = np.arange(start, stop)
         self.notes = list(self._source.notes)
         self.resizing: Resizing | None = None
 
     def sample(self, count: int, seed: int) -> None:
         """Keeps a random subset, in order. A smaller one with the same seed is part of a larger one."""
-        require_count("--sample", count, most=len(self._index))
+        require_count("--sample", count, most=len(self.index))
         require_count("--sample_seed", seed, least=0, most=2**32 - 1)
         # NumPy keeps the stream of this generator the same in every release.
-        self._index = np.sort(np.random.RandomState(seed).permutation(self._index)[:count])
+        self.index = np.sort(np.random.RandomState(seed).permutation(self.index)[:count])
 
     def shapes(self, model: Classifier | None = None) -> list[tuple[int, ...]]:
         """Returns the shapes that one example can have, the likeliest first."""
         x = self._source.x
         if not isinstance(x, Pictures):
             return [x.shape[1:]]
-        shape = self._framing.image_shape or _image_size(model) or x.size(int(self._index[0]))
+        shape = self._framing.image_shape or _image_size(model) or x.size(int(self.index[0]))
         # Colour comes first: a colour model may take grey by broadcasting, which would narrow the attack.
         return [shape] if len(shape) == 3 else [(*shape, 3), (*shape, 1)]
 
     def examples(self, model: Classifier | None = None, without_class: int | None = None) -> Examples:
         """Reads the examples, as `model` takes them if they are images."""
-        source, index, y = self._source, self._index, self._source.y
+        source, index, y = self._source, self.index, self._source.y
         shape, classes = self._fit(model) if model and isinstance(source.x, Pictures) else (None, None)
         if source.numbering is not None:
             numbers, note = source.numbering(classes)
@@ -135,7 +145,7 @@ class Selection:
         if given:
             return (own or Resizing())._replace(**given)
         # Images that all have the model's size have been through its transform already.
-        sizes = map(self._source.x.size, self._index.tolist())
+        sizes = map(self._source.x.size, self.index.tolist())
         return own if own and any(size != shape[:2] for size in sizes) else None
 
 
@@ -147,6 +157,8 @@ def examples_from(spec: str | Path, selection: str = ":", split: str | None = No
 def _open(spec: str | Path, hints: Hints) -> Source:
     path = Path(spec).expanduser()
     if isinstance(spec, str) and not path.is_file():
+        if hemisphere.is_named(spec):
+            return hemisphere.read(hints)
         if spec.startswith("tfds:"):
             return prepared.read_tfds(spec.removeprefix("tfds:"), hints)
         # Other spellings give way to a folder, since torchvision calls its own MNIST.

@@ -19,9 +19,11 @@ from jostle.engine.errors import EvaluationWarning, InputError
 from jostle.engine.evaluate import evaluate
 from jostle.engine.findings import Finding
 from jostle.engine.job import Progress
+from jostle.engine.perturb import perturb
 from jostle.engine.results.result import Cost, Result, Status
 from jostle.engine.results.store import load_result
 from jostle.engine.threats import L1, L2, Linf, Threat
+from jostle.experiments.datasets.hemisphere import Hemisphere
 from jostle.models.defences.catalogue import defend
 from jostle.models.store import load_model, save_model
 from jostle.models.torch_import.importing import from_torch
@@ -43,6 +45,7 @@ __all__ = [
     "Diagnosis",
     "EvaluationWarning",
     "Finding",
+    "Hemisphere",
     "InputError",
     "Linf",
     "MultiTargeted",
@@ -62,5 +65,6 @@ __all__ = [
     "from_torch",
     "load_model",
     "load_result",
+    "perturb",
     "save_model",
 ]

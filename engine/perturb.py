@@ -1,0 +1,122 @@
+"""PGD as a plain function of a batch, for training loops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jostle.engine import losses
+from jostle.engine.attacks.base import Reply, Task, require_choice
+from jostle.engine.attacks.pgd import PGD, Knobs, PGDKernel, PGDState, UserLoss
+from jostle.engine.errors import InputError
+from jostle.engine.losses import LOSSES, Aim
+from jostle.engine.search.generator import kernel_key
+from jostle.engine.threats import Threat
+
+# On a CPU a convolution's gradient is three times slower inside a loop, so short attacks are written out.
+_MOST_UNROLLED = 10
+
+
+def perturb(
+    apply: Callable[[Array], Any],
+    x: Array,
+    y: Any,
+    threat: Threat,
+    eps: Any,
+    key: Array,
+    *,
+    steps: int = 10,
+    step_fraction: float | None = None,
+    loss: str | UserLoss = "cross_entropy",
+    random_start: bool = True,
+) -> Array:
+    """Returns the last iterate of PGD for each example, with no gradient through it.
+
+    This is pure, so it runs under `jit`, `grad`, `vmap` and any sharding. It verifies nothing and keeps no
+    best iterate: use `evaluate` to measure robustness.
+
+    Args:
+        apply: Gives the logits of a batch, or `(logits, aux)`.
+        x: A batch of floats, within the threat's bounds.
+        y: Class numbers. With a loss of your own, any arrays with one row per example.
+        threat: Such as `Linf()`.
+        eps: The radius, or one per example. It may be traced.
+        key: For the random start.
+        steps: Gradient steps.
+        step_fraction: The step as a share of epsilon. By default 2.5 / `steps`, and 1.25 at the most.
+        loss: "cross_entropy", "margin", "probability_margin", "dlr", or a function
+            `(logits, aux, y) -> scalar` of one example, to maximise.
+        random_start: Start at a random point of the threat set, not at the clean input.
+    """
+    PGD(steps, step_fraction=step_fraction)
+    if not callable(loss):
+        require_choice("loss", loss, LOSSES)
+    x = lax.stop_gradient(jnp.asarray(x))
+    _check(x, y, threat, eps, by_label=not callable(loss))
+    fraction = default_step_fraction(steps) if step_fraction is None else step_fraction
+    knobs = np.array(Knobs(0, 0.0, fraction, cosine=False, random_start=random_start), np.float32)
+    keys = jax.random.split(kernel_key(jax.random.key_data(key)[-2:]), len(x))
+    radii, kernel = jnp.broadcast_to(jnp.asarray(eps, x.dtype), len(x)), PGDKernel()
+    unused: Any = None
+
+    def task(x: Array, eps: Array, key: Array) -> Task:
+        return Task(x, x, unused, unused, eps, key, unused, jnp.int32(steps + 1), jnp.asarray(knobs, x.dtype))
+
+    def one_loss(logits: Array, aux: Any, y: Any) -> Array:
+        logits = logits.astype(jnp.float32).reshape(-1)
+        if callable(loss):
+            return loss(logits, aux, y)
+        logits = jnp.append(0, logits) if len(logits) == 1 else logits
+        value: Array = getattr(losses, loss)(logits, Aim(jnp.int32(-1), y))
+        return value
+
+    def total(x_adv: Array) -> Array:
+        output = apply(x_adv)
+        logits, aux = output if isinstance(output, tuple) else (output, None)
+        return jnp.sum(jax.vmap(one_loss)(logits, aux, y))
+
+    def advance(task: Task, state: PGDState, gradient: Array, number: Array) -> PGDState:
+        reply = Reply(unused, unused, unused, jnp.nan_to_num(gradient), number, unused)
+        return kernel.step(threat, task, state, reply)
+
+    def step(number: Array, state: PGDState) -> PGDState:
+        gradient = lax.stop_gradient(jax.grad(total)(state.x))
+        return jax.vmap(advance, in_axes=(0, 0, 0, None))(tasks, state, gradient, number)
+
+    tasks = jax.vmap(task)(x, lax.stop_gradient(radii), keys)
+    start = jax.vmap(lambda task: kernel.init(threat, task, 0))(tasks)
+    unroll = jax.default_backend() == "cpu" and steps <= _MOST_UNROLLED
+    x_adv: Array = lax.fori_loop(0, steps, step, start, unroll=unroll).x
+    return lax.stop_gradient(x_adv)
+
+
+def default_step_fraction(steps: int) -> float:
+    """Enough to cross the ball (Madry et al., 2018); for one step, that of Wong et al. (2020)."""
+    return min(2.5 / steps, 1.25)
+
+
+def _check(x: Array, y: Any, threat: Threat, eps: Any, by_label: bool) -> None:
+    """Looks at shapes and types, and at values only where they are known while tracing."""
+    if not isinstance(threat, Threat):
+        raise InputError(f"threat must be a threat model such as jostle.Linf(), not {threat!r}")
+    if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise InputError(
+            f"x must be a batch of floats, not {x.dtype} of shape {x.shape}; divide uint8 by 255"
+        )
+    if by_label and (jnp.shape(y) != x.shape[:1] or not jnp.issubdtype(jnp.result_type(y), jnp.integer)):
+        raise InputError(
+            f"y must hold a class number for each of {len(x)} examples, not shape {jnp.shape(y)}"
+        )
+    if jnp.shape(eps) not in ((), x.shape[:1]):
+        raise InputError(f"eps must be one number or one per example, not shape {jnp.shape(eps)}")
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((threat, eps))):
+        if not np.all(np.isfinite(eps) & (np.asarray(eps) >= 0)):
+            raise InputError("eps must be finite and not negative")
+        threat = threat.bind(x.shape[1:], [float(np.max(eps))])
+        if threat.bounds is not None and not isinstance(x, jax.core.Tracer):
+            lower, upper = threat.bounds
+            if np.any(np.asarray(x) < lower - 1e-6) or np.any(np.asarray(x) > upper + 1e-6):
+                raise InputError("x lies outside the threat's bounds; put normalisation inside `apply`")

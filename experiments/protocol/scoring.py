@@ -1,0 +1,152 @@
+"""The evaluation presets, and a checkpoint's scores under them."""
+
+import dataclasses
+import hashlib
+import json
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jostle.engine import preflight
+from jostle.engine.attacks.auto.attack import Auto
+from jostle.engine.attacks.autoattack import AutoAttack
+from jostle.engine.attacks.base import Attack, require_choice
+from jostle.engine.attacks.pgd import FGSM, PGD
+from jostle.engine.classifier import Classifier
+from jostle.engine.data import Dataset
+from jostle.engine.epsilons import format_epsilon
+from jostle.engine.errors import EvaluationWarning, InputError
+from jostle.engine.evaluate import prepare
+from jostle.engine.files import read_manifest, write_manifest
+from jostle.engine.threats import Threat
+
+FORMAT, VERSION = "jostle score", 1
+CLEAN, WORST = "clean", "worst case"
+
+
+class Preset(NamedTuple):
+    title: str
+    attack: Attack
+    meaning: str
+    transfers: bool = False
+
+
+def _pgd(steps: int) -> Preset:
+    attack = PGD(steps, 1, step_fraction=1 / 10, loss="cross_entropy")
+    return Preset(f"PGD-{steps}", attack, "cross-entropy, random start, step eps/10", transfers=True)
+
+
+PRESETS = {
+    "fgsm": Preset("FGSM", FGSM(), "one step of eps", transfers=True),
+    "pgd20": _pgd(20),
+    "pgd40": _pgd(40),
+    "autoattack": Preset("AutoAttack", AutoAttack("standard"), "standard"),
+    "auto": Preset("auto", Auto(), "jostle's default attack"),
+}
+
+
+class Scores(NamedTuple):
+    """Accuracies by column, of which one that cannot be trusted is None, and what the attacks warned of."""
+
+    accuracy: dict[str, float | None]
+    warnings: list[str]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exam:
+    """Clean accuracy on all of `x`, and attacks on the examples at the positions `attacked`."""
+
+    x: Any
+    y: np.ndarray
+    attacked: np.ndarray
+    threat: Threat
+    eps: float
+    presets: tuple[str, ...]
+    surrogate: Classifier | None
+    devices: int | None
+
+    def __post_init__(self) -> None:
+        for name in self.presets or [""]:
+            require_choice("each of --evaluation", name, tuple(PRESETS))
+        if "autoattack" in self.presets and self.threat.name == "L1":
+            raise InputError("autoattack is for Linf and L2; under L1, evaluate with auto")
+        if self.surrogate is not None and not any(PRESETS[name].transfers for name in self.presets):
+            raise InputError("--surrogate needs fgsm, pgd20 or pgd40 in --evaluation")
+
+    def describe(self) -> str:
+        attacks = "; ".join(f"{PRESETS[name].title} ({PRESETS[name].meaning})" for name in self.presets)
+        first, last, count = self.attacked[0], self.attacked[-1], len(self.attacked)
+        chosen = (
+            f"test examples {first}:{last + 1}" if last - first < count else f"{count:,} random test examples"
+        )
+        text = f"{attacks}. White-box at {self.threat.name} {format_epsilon(self.eps)}, on {chosen}"
+        text += f", and by transfer from {self.surrogate.name}" if self.surrogate else ""
+        return f"{text}. Clean accuracy is on all {len(self.y):,}"
+
+    def check(self, model: Classifier, training: Dataset | None = None) -> None:
+        """Refuses test examples that `model` does not take, or that are among the `training` ones."""
+        data, _ = preflight.prepare_data(model, self.x, self.y, self.threat, [self.eps], None, None)
+        if self.surrogate is not None:
+            prepare(model, *self._attacked, self.threat, self.eps, FGSM(), surrogate=self.surrogate)
+        if training is not None:
+            seen = {
+                hash(x.tobytes()) for index in training.inputs.chunks() for x in training.inputs.read(index)
+            }
+            shared = sum(hash(x.tobytes()) in seen for x in data.inputs.read(self.attacked))
+            if shared > len(self.attacked) / 2:
+                warnings.warn(
+                    f"{shared:,} of the {len(self.attacked):,} attacked examples are training examples too",
+                    EvaluationWarning,
+                    stacklevel=2,
+                )
+
+    def score(self, model: Classifier, cache: Path, status: Callable[[str], None]) -> Scores:
+        """Runs every preset, unless `cache` holds its outcome for this model and these examples."""
+        columns: dict[str, dict[str, Any]] = {}
+        for name in self.presets:
+            title, attack, _, transfers = PRESETS[name]
+            for surrogate in [None, *[self.surrogate] * (transfers and self.surrogate is not None)]:
+                status(column := f"{title} transfer" if surrogate else title)
+                arguments = (model, *self._attacked, self.threat, self.eps, attack)
+                columns[column] = self._outcome(cache, *arguments, surrogate=surrogate, ids=self.attacked)
+        clean = self._outcome(cache, model, self.x, self.y, self.threat, 0.0, FGSM())
+        accuracy: dict[str, float | None] = {CLEAN: clean["clean"]}
+        for column, outcome in columns.items():
+            accuracy[column] = float(np.mean(outcome["credit"])) if outcome["trusted"] else None
+        # An attack that fails still counts for what it broke, but not for what it left in doubt.
+        left = [each["credit" if each["trusted"] else "unbroken"] for each in columns.values()]
+        judged = any(each["trusted"] for column, each in columns.items() if "transfer" not in column)
+        accuracy[WORST] = float(np.min(left, axis=0).mean()) if judged else None
+        return Scores(
+            accuracy, list(dict.fromkeys(text for each in columns.values() for text in each["warnings"]))
+        )
+
+    @property
+    def _attacked(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.x[self.attacked], self.y[self.attacked]
+
+    def _outcome(self, cache: Path, *arguments: Any, **options: Any) -> dict[str, Any]:
+        job = prepare(*arguments, devices=self.devices, **options)
+        settings = job.describe()
+        models = [settings[role] for role in ("model", "surrogate") if settings[role]]
+        nameless = [{**each, "name": None, "source": None} for each in models]
+        key = json.dumps({**settings, "model": nameless, "surrogate": None}, sort_keys=True)
+        path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+        if path.exists() and not any(each["host_code"] for each in models):
+            return read_manifest(path, FORMAT, VERSION)
+        result = job.run(settings)
+        outcome = {
+            "settings": settings,
+            "passes": result.cost.passes,
+            "trusted": result.trusted,
+            "warnings": [str(finding) for finding in result.findings if finding.level in ("warn", "fail")],
+            "clean": result.clean_accuracy,
+            "credit": result.verdicts.credit[:, 0].tolist(),
+            "unbroken": result.verdicts.unbroken[:, 0].tolist(),
+        }
+        cache.mkdir(exist_ok=True)
+        write_manifest(path, FORMAT, VERSION, outcome)
+        return outcome

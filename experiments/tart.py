@@ -1,0 +1,208 @@
+"""jostle tart --data=hemisphere|cifar10 --out=RUN [--checkpoints=NAME=MODEL,...]
+
+Runs a protocol after TART (Yi et al., 2024): trains by each method with each seed, scores the best and the
+last checkpoints, and writes a table and a plot of clean against robust accuracy. The same command resumes an
+unfinished RUN, and more seeds, methods or evaluation attacks extend it. For the hemisphere, --dimension and
+--classes may list several values. Flags that show no default take one from the kind of data.
+"""
+
+import concurrent.futures
+import itertools
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+from absl import flags
+
+from jostle.engine.attacks.base import require_choice
+from jostle.engine.classifier import Classifier
+from jostle.engine.errors import InputError, require_count
+from jostle.engine.files import locked, write_manifest
+from jostle.engine.report import sheets
+from jostle.engine.search.layout import cpu_streams
+from jostle.experiments import arguments, display, options
+from jostle.experiments.datasets import hemisphere
+from jostle.experiments.protocol import settings, table
+from jostle.experiments.protocol.study import Study
+from jostle.experiments.train import describe_epoch, score
+from jostle.models import store
+from jostle.models.training.folder import CHECKPOINTS, Epoch
+from jostle.models.training.recipe import METHODS, Recipe
+from jostle.models.training.trainer import Trained, train
+
+FORMAT, VERSION, STEM = "jostle tart", 1, "tart"
+_MOST_STUDIES, _MOST_SEEDS = 64, 100
+
+
+class _Job(NamedTuple):
+    study: Study
+    recipe: Recipe
+    folder: Path
+
+
+class _Outsider(NamedTuple):
+    name: str
+    checkpoint: str
+    source: str
+    model: Classifier
+
+
+def define(values: flags.FlagValues) -> None:
+    define = options.Definer(values)
+    define.listing("methods", None, f"Some of {', '.join(METHODS)}; or none, to score --checkpoints alone.")
+    define.count("seeds", 3, "Runs of each method.")
+    define.listing(
+        "checkpoints",
+        "",
+        "Models trained elsewhere, each as NAME=MODEL, where MODEL is what `evaluate` takes or a folder that "
+        "holds best and last. Those with one name are averaged.",
+    )
+    settings.define(values)
+
+
+def run(values: flags.FlagValues, positional: list[str]) -> int:
+    options.positional(positional)
+    options.require(values, "data", "out")
+    require_count("--seeds", values.seeds, most=_MOST_SEEDS)
+    out, command, studies = (
+        Path(values.out).expanduser(),
+        arguments.command_line("tart", values),
+        _studies(values),
+    )
+    jobs = [job for study in studies for job in _jobs(study, values.seeds, out)]
+    outsiders = [each for spec in values.checkpoints for each in _outsiders(spec, studies)]
+    if not jobs and not outsiders:
+        raise InputError("--methods=none leaves nothing to score; give --checkpoints")
+    notes = {
+        study.title: _notes(study, [job.recipe for job in jobs if job.study is study]) for study in studies
+    }
+    display.console().print(*dict.fromkeys(itertools.chain(*notes.values())), sep="\n")
+    with locked(out):
+        entries = []
+        for job, trained in zip(jobs, _train_all(jobs, values), strict=True):
+            print(f"scoring {job.folder}", flush=True)
+            entries += score(job.study, job.recipe, trained, job.folder, command)
+        for name, checkpoint, source, model in outsiders:
+            print(f"scoring {source}", flush=True)
+            scores = studies[0].exam.score(model, out / "scores", lambda column: None)
+            entries.append(table.Entry(studies[0].title, name, checkpoint, scores, source=source))
+        sheet = _sheet(entries, notes, command)
+        write_manifest(
+            out / f"{STEM}.json", FORMAT, VERSION, {"command": command, "notes": notes, "runs": sheet.records}
+        )
+        files = sheets.write(sheet, out, STEM, table.plot(entries))
+    display.show_sheet(sheet._replace(sections=sheet.sections[: len(studies)]))
+    print(f"\nwrote {', '.join(map(str, files))}")
+    return int(any(None in entry.scores.accuracy.values() for entry in entries))
+
+
+def _studies(values: flags.FlagValues) -> list[Study]:
+    if not hemisphere.is_named(values.data):
+        return [Study(values)]
+    listed = [text.split(",") if text else [None] for text in (values.dimension, values.classes)]
+    if len(listed[0]) * len(listed[1]) > _MOST_STUDIES:
+        raise InputError(f"--dimension and --classes make more than the limit of {_MOST_STUDIES} data sets")
+    studies = (Study(values, dimension=d, classes=c) for d, c in itertools.product(*listed))
+    return list({study.title: study for study in studies}.values())
+
+
+def _jobs(study: Study, seeds: int, out: Path) -> list[_Job]:
+    methods = list(
+        dict.fromkeys(name.strip().lower().replace("-", "_") for name in study.settings["methods"])
+    )
+    if methods == ["none"]:
+        return []
+    for method in methods or [""]:
+        require_choice("each of --methods", method, tuple(METHODS))
+    if made := study.settings.hemisphere:
+        out /= f"d{made.dimension}-c{made.classes}"
+    pairs = itertools.product(methods, range(seeds))
+    return [_Job(study, study.recipe(method, seed), out / method / f"seed{seed}") for method, seed in pairs]
+
+
+def _outsiders(spec: str, studies: Sequence[Study]) -> list[_Outsider]:
+    name, _, source = (part.strip() for part in spec.partition("="))
+    if not name or not source:
+        raise InputError(f"each of --checkpoints must be NAME=MODEL, not {spec!r}")
+    if len(studies) > 1:
+        raise InputError("--checkpoints fit one data set, so give one --dimension and one --classes")
+    if name in map(METHODS.get, studies[0].settings["methods"]):
+        raise InputError(f"{name} is trained by this run too; give the checkpoint another name")
+    inside = {each: Path(source).expanduser() / each for each in CHECKPOINTS}
+    found = {each: str(path) for each, path in inside.items() if (path / store.MANIFEST).is_file()}
+    return [
+        _Outsider(name, checkpoint, path, studies[0].model_from(path))
+        for checkpoint, path in (found or {"given": source}).items()
+    ]
+
+
+def _notes(study: Study, recipes: Sequence[Recipe]) -> list[str]:
+    lines = [f"Evaluation: {study.exam.describe()}."]
+    if not recipes:
+        return lines
+    norm, best = study.problem.threat.name, ("Best checkpoint", "Best checkpoint of standard training")
+    return [
+        f"Training: {study.describe_training(recipes[0])}.",
+        *dict.fromkeys(
+            f"Training attack of {METHODS[each.method]}: {each.describe_attack(norm)}." for each in recipes
+        ),
+        *dict.fromkeys(
+            f"{best[each.method == 'standard']}: {each.describe_validation(norm)}." for each in recipes
+        ),
+        *lines,
+    ]
+
+
+def _train_all(jobs: Sequence[_Job], values: flags.FlagValues) -> list[Trained]:
+    """XLA spreads one small network over CPU cores poorly, so there each core trains its own."""
+    one_cpu = jax.default_backend() == "cpu" and jax.local_device_count() == 1
+    workers, stop = min(cpu_streams(), max(len(jobs), 1)) if one_cpu else 1, threading.Event()
+
+    def one(job: _Job) -> Trained:
+        def report(epoch: Epoch) -> None:
+            if job.study.settings.hemisphere is None or epoch.number == job.recipe.epochs:
+                print(f"{job.folder}: {describe_epoch(epoch, job.recipe)}\n", end="", flush=True)
+
+        return train(
+            job.study.problem,
+            job.recipe,
+            job.folder,
+            devices=values.devices,
+            overwrite=values.overwrite,
+            report=report,
+            stop=stop,
+            alone=workers == 1,
+        )
+
+    executor = concurrent.futures.ThreadPoolExecutor(workers)
+    try:
+        futures = [executor.submit(one, job) for job in jobs]
+        for future in concurrent.futures.as_completed(futures):
+            future.result()
+        return [future.result() for future in futures]
+    finally:
+        stop.set()
+        executor.shutdown(cancel_futures=True)
+
+
+def _sheet(entries: Sequence[table.Entry], notes: dict[str, list[str]], command: str) -> sheets.Sheet:
+    figures = []
+    for title in notes:
+        own = [entry for entry in entries if entry.study == title]
+        lines = [*table.verdicts(own), *table.warnings(own)]
+        heading = f"{title}: accuracy in percent, as mean ± standard deviation"
+        figures.append(sheets.Section(heading, table.accuracy(own), lines))
+    about = [sheets.Section(f"Settings of {title}", lines=lines) for title, lines in notes.items()]
+    limits = [
+        "The protocol is after TART (Yi et al., 2024), with constants of its own. It is no reproduction.",
+        "The worst case counts the examples that survive every attack. It is an upper bound.",
+        command,
+    ]
+    return sheets.Sheet(
+        "Clean against robust accuracy",
+        [*figures, *about, sheets.Section("About this run", lines=limits)],
+        [entry.record() for entry in entries],
+        "Clean accuracy against the worst case, for each method",
+    )
