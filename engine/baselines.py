@@ -6,6 +6,7 @@ import timeit
 import numpy as np
 
 from jostle.engine.attacks.auto.attack import Auto
+from jostle.engine.attacks.base import Attack
 from jostle.engine.attacks.plain import PlainPGD
 from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import format_epsilon
@@ -13,14 +14,20 @@ from jostle.engine.findings import Finding, Level
 from jostle.engine.job import Job
 from jostle.engine.results.result import Baselines, Result
 from jostle.engine.subject import Subject
+from jostle.engine.threats import Ball
 
 _FAILING, _WEAK = 0.5, 0.9
 _TIMINGS = 5
 
 
+def non_adaptive(job: Job) -> Attack | None:
+    """What stands beside the default attack in the table. Only a ball has a textbook attack."""
+    return PlainPGD() if isinstance(job.attack, Auto) and isinstance(job.subject.threat, Ball) else None
+
+
 def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
     """Adds the table of baselines to the `result` of `job`, and a check that the attack works at all."""
-    subject, adaptive = job.subject, isinstance(job.attack, Auto)
+    subject, textbook = job.subject, non_adaptive(job)
     job = dataclasses.replace(job, follow_up=None)
     bare = Subject(
         undefended,
@@ -32,14 +39,16 @@ def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
     )
     bare.agree_with(job.hosts)
     control = dataclasses.replace(job, subject=bare).run()
-    plain = dataclasses.replace(job, attack=PlainPGD()).run() if adaptive else result
+    plain = dataclasses.replace(job, attack=textbook).run() if textbook else result
     table = Baselines(
         clean_accuracy=(control.clean_accuracy, result.clean_accuracy),
         latency=(_latency(bare), _latency(subject)),
         undefended=tuple(control.verdicts.unbroken.mean(axis=0).tolist()),
-        non_adaptive=tuple(plain.verdicts.unbroken.mean(axis=0).tolist()),
-        adaptive=tuple(map(result.robust_accuracy, result.eps)) if adaptive else None,
-        passes=control.cost.passes + adaptive * plain.cost.passes,
+        non_adaptive=tuple(plain.verdicts.unbroken.mean(axis=0).tolist())
+        if textbook or not isinstance(job.attack, Auto)
+        else None,
+        adaptive=tuple(map(result.robust_accuracy, result.eps)) if isinstance(job.attack, Auto) else None,
+        passes=control.cost.passes + (plain.cost.passes if textbook else 0),
     )
     return dataclasses.replace(result, baselines=table, findings=(*result.findings, _check(control)))
 

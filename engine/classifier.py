@@ -14,7 +14,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from jostle.engine import programs
-from jostle.engine.errors import InputError, first_line
+from jostle.engine.data import as_labels
+from jostle.engine.errors import InputError, first_line, require_count
 
 T = TypeVar("T")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
@@ -66,6 +67,7 @@ class Classifier:
         stochastic: Whether `apply` draws random numbers from a key.
         reject: For a model that may abstain, `reject(logits, aux)` gives a score per example that is above
             0, or true, where the input is refused. A break must then be both wrong and accepted.
+        labels_only: Whether the logits say only which class was chosen. `from_labels` sets it.
         input_shape: The shape of one example, where it is known.
         clean_accuracy: The accuracy that the model is known to reach, from 0 to 1. A very different
             accuracy is reported before the attack starts.
@@ -80,6 +82,7 @@ class Classifier:
     _: dataclasses.KW_ONLY
     stochastic: bool = False
     reject: Callable[[Array, Any], Any] | None = None
+    labels_only: bool = False
     input_shape: tuple[int, ...] | None = None
     clean_accuracy: float | None = None
     resizing: Resizing | None = None
@@ -101,6 +104,33 @@ class Classifier:
 
         apply, params = flax_modules.as_function(module, variables)
         return cls(apply, params, **{"name": type(module).__name__, **options})
+
+    @classmethod
+    def from_labels(
+        cls, predict: Callable[[Any], Any], classes: int, *, on_host: bool = True, **options: Any
+    ) -> "Classifier":
+        """Wraps a model that gives no scores. The default attack is then `LabelOnly`.
+
+        Args:
+            predict: Takes a float32 batch, and returns a class number for each example.
+            classes: How many classes there are.
+            on_host: Call `predict` on NumPy arrays, so that it may be any Python code. Turn it off for a JAX
+                function, which is then compiled.
+            **options: `input_shape`, `clean_accuracy` or `name`.
+        """
+        require_count("classes", classes, least=2)
+
+        def checked(x: Any) -> np.ndarray:
+            return as_labels("predictions", predict(np.asarray(x)), len(x), classes)
+
+        def apply(_: None, x: Array) -> Array:
+            shape = jax.ShapeDtypeStruct((len(x),), jnp.int32)
+            labels = jax.pure_callback(checked, shape, x, vmap_method="sequential") if on_host else predict(x)
+            chosen = jnp.reshape(labels, (len(x), 1)) == jnp.arange(classes)
+            # A number that is no class makes the example inconclusive.
+            return jnp.where(chosen.any(axis=1, keepdims=True), jnp.where(chosen, 1.0, -1.0), jnp.nan)
+
+        return cls(apply, labels_only=True, **options)
 
     def __call__(self, x: Any, key: Array | None = None) -> Array:
         """Returns the logits of a batch of float or uint8 inputs, at the highest matmul precision."""

@@ -14,8 +14,7 @@ from jostle.engine import preflight
 from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack, require_choice
 from jostle.engine.attacks.catalogue import resolve_attack
-from jostle.engine.attacks.plain import PlainPGD
-from jostle.engine.baselines import with_baselines
+from jostle.engine.baselines import non_adaptive, with_baselines
 from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import Radius, parse_epsilons
 from jostle.engine.errors import EvaluationWarning, InputError, require_count
@@ -37,7 +36,7 @@ def evaluate(
     x: Any,
     y: Any,
     threat: Threat,
-    eps: Radius | Iterable[Radius],
+    eps: Radius | Iterable[Radius] | None = None,
     *,
     attack: str | Attack | Sequence[str | Attack] = "auto",
     budget: float | None = None,
@@ -66,8 +65,8 @@ def evaluate(
             Images are NHWC. A memory map is read as needed. Or an iterable of (x, y) batches, such as a
             DataLoader, with `y` None.
         y: Labels, as class numbers or one-hot rows.
-        threat: Such as `Linf()` or `L2(bounds=None)`.
-        eps: One radius or several, in input units.
+        threat: Such as `Linf()`, `L2(bounds=None)`, `L0()`, `Patch()` or `Spatial()`.
+        eps: One radius or several: in input units for a norm, and otherwise as the threat says.
         attack: An attack, its name, or a list of them to run in turn.
         budget: For the default attack, a multiple of its usual effort.
         seed: Fixes every random draw.
@@ -120,7 +119,7 @@ def evaluate(
         if baseline is not None:
             subject.require_same_task("baseline", baseline)
             subject.spare = baseline
-            job = dataclasses.replace(job, follow_up=PlainPGD() if isinstance(job.attack, Auto) else None)
+            job = dataclasses.replace(job, follow_up=non_adaptive(job))
         described = baseline and describe_model(baseline, subject.data.inputs.shape)
         settings = job.describe() | {"baseline": described, "command": command}
         _require_agreement(hosts, settings)
@@ -137,7 +136,7 @@ def evaluate(
             return saved
         claiming = runs.claim(place, settings, overwrite, job.attack.built_in, started) if place else None
         with claiming or contextlib.nullcontext() as claim:
-            announced, keeper = _announce(subject.first_findings()), claim.keeper if claim else None
+            announced, keeper = announce(subject.first_findings()), claim.keeper if claim else None
             result = job.run(settings, claim.shelf if claim else None, progress, keeper)
             seconds = keeper.seconds if keeper else time.perf_counter() - started
             result = dataclasses.replace(result, cost=dataclasses.replace(result.cost, seconds=seconds))
@@ -147,7 +146,7 @@ def evaluate(
                 claim.commit(result)
         # No host returns before the result is saved.
         hosts.exchange()
-    _announce(result.findings[announced:])
+    announce(result.findings[announced:])
     return result
 
 
@@ -156,7 +155,7 @@ def prepare(
     x: Any,
     y: Any,
     threat: Threat,
-    eps: Radius | Iterable[Radius],
+    eps: Radius | Iterable[Radius] | None,
     attack: Attack,
     *,
     seed: int = 0,
@@ -172,8 +171,8 @@ def prepare(
     """Checks the arguments, which are those of `evaluate`, against each other."""
     if not isinstance(model, Classifier):
         raise InputError(f"model must be a jostle.Classifier, not {type(model).__name__}")
-    if not isinstance(threat, Threat):
-        raise InputError(f"threat must be a threat model such as jostle.Linf(), not {threat!r}")
+    radii = radii_under(threat, eps)
+    attack.require_threat(threat)
     require_count("seed", seed, least=0, most=2**64 - 1)
     require_count("eot", eot)
     require_count("draws", draws, most=10**5)
@@ -182,11 +181,18 @@ def prepare(
         require_count("batch_size", batch_size, most=MAX_LANES)
     if devices is not None:
         require_count("devices", devices, most=jax.local_device_count())
-    radii = parse_epsilons(eps)
     data, threat = preflight.prepare_data(model, x, y, threat, radii, target, ids)
     subject = Subject(model, data, threat, int(seed), batch_size, devices, surrogate)
     precision = subject.fastest_precision() if precision == AUTO else precision
     return Job(subject, radii, attack, int(eot), int(draws), precision)
+
+
+def radii_under(threat: Any, eps: Radius | Iterable[Radius] | None) -> tuple[float, ...]:
+    if not isinstance(threat, Threat):
+        raise InputError(f"threat must be a threat model such as jostle.Linf(), not {threat!r}")
+    if (eps := threat.default_eps if eps is None else eps) is None:
+        raise InputError(f"eps must be given under {threat.name}")
+    return parse_epsilons(eps)
 
 
 def _with_budget(attack: Attack, budget: float | None) -> Attack:
@@ -205,7 +211,7 @@ def _require_agreement(hosts: Hosts, settings: dict[str, Any]) -> None:
             )
 
 
-def _announce(findings: Sequence[Finding]) -> int:
+def announce(findings: Sequence[Finding]) -> int:
     for finding in findings:
         if finding.level in ("warn", "fail"):
             warnings.warn(str(finding), EvaluationWarning, stacklevel=3)

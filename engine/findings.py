@@ -99,7 +99,10 @@ def about_search(nan_outputs: int, blind: int, unbroken: int, bad_gradients: int
         yield Finding("nan_output", level, f"{message}; they are inconclusive and do not count as robust")
     if blind:
         message = f"every gradient was zero, or no score moved, for {blind} examples"
-        advice = "use the attack auto, or give the step that has no derivative one with jostle.bpda"
+        advice = (
+            "use the attack auto, give the step that has no derivative one with jostle.bpda, or use "
+            "label-only if the model gives no scores"
+        )
         yield Finding(
             "dead_gradient", level, f"{message}; they are inconclusive and do not count as robust", advice
         )

@@ -23,6 +23,7 @@ from jostle.engine.search.crew import Settings
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.search.scheduler import Scheduler
 from jostle.engine.subject import Subject
+from jostle.engine.threats import UniversalPatch
 
 
 class Progress(NamedTuple):
@@ -68,6 +69,8 @@ class Job:
                 "bounds": threat.bounds and [_brief(side) for side in threat.bounds],
                 "mask": _brief(threat.mask),
                 "targets": _brief(data.targets),
+                **threat.parameters,
+                **({"content": _brief(threat.content)} if isinstance(threat, UniversalPatch) else {}),
             },
             "eps": self.eps,
             "attack": self.attack.describe(),
@@ -158,6 +161,7 @@ def describe_model(model: Classifier, shape: tuple[int, ...]) -> dict[str, Any]:
         "stochastic": model.stochastic,
         "host_code": model.calls_back(shape),
         "abstains": model.trace(2, shape).outputs.refusal is not None,
+        **({"labels_only": True} if model.labels_only else {}),
         **model.fingerprints(shape),
     }
 

@@ -14,7 +14,7 @@ from jostle.engine.attacks.pgd import PGD, Knobs, PGDKernel, PGDState, UserLoss
 from jostle.engine.errors import InputError
 from jostle.engine.losses import LOSSES, Aim
 from jostle.engine.search.generator import kernel_key
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 # On a CPU a convolution's gradient is three times slower inside a loop, so short attacks are written out.
 _MOST_UNROLLED = 10
@@ -24,7 +24,7 @@ def perturb(
     apply: Callable[[Array], Any],
     x: Array,
     y: Any,
-    threat: Threat,
+    threat: Ball,
     eps: Any,
     key: Array,
     *,
@@ -98,10 +98,10 @@ def default_step_fraction(steps: int) -> float:
     return min(2.5 / steps, 1.25)
 
 
-def _check(x: Array, y: Any, threat: Threat, eps: Any, by_label: bool) -> None:
+def _check(x: Array, y: Any, threat: Ball, eps: Any, by_label: bool) -> None:
     """Looks at shapes and types, and at values only where they are known while tracing."""
-    if not isinstance(threat, Threat):
-        raise InputError(f"threat must be a threat model such as jostle.Linf(), not {threat!r}")
+    if not isinstance(threat, Ball):
+        raise InputError(f"threat must be jostle.Linf(), L2() or L1(), not {threat!r}")
     if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):
         raise InputError(
             f"x must be a batch of floats, not {x.dtype} of shape {x.shape}; divide uint8 by 255"

@@ -29,6 +29,7 @@ def prepare_data(
     if inputs.array.dtype != np.uint8 and inputs.holds_wide_pixels():
         inputs = dataclasses.replace(inputs, as_uint8=True)
     inputs.check()
+    threat.check(inputs)
     classes = count_classes(model, inputs)
     labels = as_labels("labels", y, len(inputs), classes)
     targets = None

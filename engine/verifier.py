@@ -3,7 +3,7 @@
 import concurrent.futures
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,9 @@ from jax import Array
 from jostle.engine.classifier import Classifier
 from jostle.engine.data import Dataset
 from jostle.engine.keys import derive_key
+from jostle.engine.measures import Limits, measure
 
 T = TypeVar("T")
-
-
-class Limits(Protocol):
-    """All that the verifier reads of a threat model."""
-
-    @property
-    def order(self) -> float: ...
-    @property
-    def bounds(self) -> tuple[Any, Any] | None: ...
-    @property
-    def mask(self) -> Any: ...
 
 
 class Verdict(NamedTuple):
@@ -33,7 +23,7 @@ class Verdict(NamedTuple):
 
     Attributes:
         distance: From the clean input, in float64. Infinite if the input is not finite, leaves the
-            bounds or changes a masked feature.
+            bounds, changes a masked feature or does not follow from its pose.
         finite: Whether the model's output was usable on every draw.
         wrong: The share of draws on which the attack's goal was met; 0 or 1 for a deterministic model.
             Ties go to the lowest class, as in `argmax`. A refused input meets no goal.
@@ -106,30 +96,25 @@ class Verifier:
         return np.stack([derive_key(self._seed, int(self._data.ids[i]), stream) for i in examples])
 
     def judge(
-        self, examples: np.ndarray, x_adv: np.ndarray, stream: str = "", draws: int = 1
+        self,
+        examples: np.ndarray,
+        x_adv: np.ndarray,
+        stream: str = "",
+        draws: int = 1,
+        poses: np.ndarray | None = None,
     ) -> list[Verdict]:
         """Judges one input for each of `examples`, which are positions in the data."""
-        return self.verdicts(examples, x_adv, self.scores(x_adv, self.keys(examples, stream), draws))
+        return self.verdicts(examples, x_adv, self.scores(x_adv, self.keys(examples, stream), draws), poses)
 
-    def verdicts(self, examples: np.ndarray, x_adv: np.ndarray, scores: Scores) -> list[Verdict]:
+    def verdicts(
+        self, examples: np.ndarray, x_adv: np.ndarray, scores: Scores, poses: np.ndarray | None = None
+    ) -> list[Verdict]:
         """Judges inputs by their `scores`."""
         columns = (
-            self._distances(self._data.inputs.read(examples), x_adv),
+            measure(self._limits, self._data.inputs.read(examples), x_adv, poses),
             *self._judgements(examples, *scores),
         )
         return list(map(Verdict, *(column.tolist() for column in columns)))
-
-    def _distances(self, x: np.ndarray, x_adv: np.ndarray) -> np.ndarray:
-        bounds, mask = self._limits.bounds, self._limits.mask
-        allowed = np.isfinite(x_adv)
-        if bounds is not None:
-            allowed &= (x_adv >= bounds[0]) & (x_adv <= bounds[1])
-        if mask is not None:
-            allowed &= mask | (x_adv == x)
-        change = np.abs(np.subtract(x_adv, x, dtype=np.float64)).reshape(len(x), -1)
-        order = self._limits.order
-        distances = change.max(axis=1) if order == np.inf else np.sum(change**order, axis=1) ** (1 / order)
-        return np.where(allowed.reshape(len(x), -1).all(axis=1), distances, np.inf)
 
     def _judgements(
         self, examples: np.ndarray, logits: np.ndarray, refusal: np.ndarray

@@ -9,9 +9,14 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
+from jostle.engine import preflight
 from jostle.engine.classifier import Classifier
-from jostle.engine.epsilons import parse_epsilons, parse_number
+from jostle.engine.data import as_array
+from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
+from jostle.engine.evaluate import radii_under
+from jostle.engine.report.gallery import is_image
+from jostle.engine.threats import Threat
 from jostle.experiments import loading, options
 from jostle.experiments.datasets import sources
 from jostle.experiments.datasets.base import Hints
@@ -39,9 +44,11 @@ def define(values: flags.FlagValues, draws: int) -> None:
     define.count("draws", draws, "For a stochastic model, the fresh draws that score each chosen input.")
 
 
-def read(values: flags.FlagValues) -> Arguments:
-    options.require(values, "model", "data", "eps")
-    eps, threat = parse_epsilons(values.eps), options.threat_from(values)
+def read(values: flags.FlagValues, threat: Threat | None = None) -> Arguments:
+    """`threat` takes the place of the ball that --norm names."""
+    threat = threat or options.threat_from(values)
+    options.require(values, "model", "data", *["eps"] * (threat.default_eps is None))
+    eps = radii_under(threat, values.eps)
     model, (x, y, ids) = model_and_examples(values, values.target)
     keywords = {
         "model": defend(model, values.defence, eps[-1]) if values.defence else model,
@@ -63,28 +70,48 @@ def companion(spec: str | None, keywords: dict[str, Any]) -> Classifier | None:
 
 
 def model_and_examples(
-    values: flags.FlagValues, target: int | None = None
+    values: flags.FlagValues, target: int | None = None, spec: str | None = None
 ) -> tuple[Classifier, sources.Examples]:
     """Reads what the flags of `options.define_subject` name, and prints what was chosen for the user.
 
     Args:
         values: The flags.
         target: A class whose examples to leave out.
+        spec: The model, in place of --model.
     """
-    hints = Hints(**{field.name: values[field.name].value for field in dataclasses.fields(Hints)})
-    selection = sources.Selection(values.data, values.examples, hints, framing(values))
+    chosen = selection(values, values.examples)
     if values.sample is not None:
-        selection.sample(values.sample, values.sample_seed)
-    model = _model_for(values.model, selection.shapes)
-    examples = selection.examples(model, target)
-    for note in selection.notes:
+        chosen.sample(values.sample, values.sample_seed)
+    model = _model_for(spec or values.model, chosen.shapes)
+    examples = chosen.examples(model, target)
+    for note in chosen.notes:
         print(f"data: {note}")
-    if selection.resizing is not None:
+    if chosen.resizing is not None and spec is None:
         # As flags, the resizing reaches the command that a saved result records.
-        for name, value in selection.resizing._asdict().items():
+        for name, value in chosen.resizing._asdict().items():
             if not values[name].present:
                 values[name].parse(str(value))
     return model, examples
+
+
+def hints(values: flags.FlagValues) -> Hints:
+    return Hints(
+        **{
+            field.name: values[field.name].value
+            for field in dataclasses.fields(Hints)
+            if field.name in values
+        }
+    )
+
+
+def selection(values: flags.FlagValues, span: str) -> sources.Selection:
+    return sources.Selection(values.data, span, hints(values), framing(values))
+
+
+def has_images(values: flags.FlagValues, model: Classifier, examples: sources.Examples) -> bool:
+    return options.bounds_from(values) is not None and is_image(
+        preflight.fit(model, as_array(examples.x)).shape
+    )
 
 
 def command_line(command: str, values: flags.FlagValues) -> str:

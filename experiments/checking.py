@@ -15,7 +15,7 @@ from jostle.engine.report import content
 from jostle.experiments import arguments, display, options
 
 Found = TypeVar("Found", bound=Diagnosis)
-_VERSION = 1
+VERSION = 1
 _BAR = 30
 
 
@@ -52,7 +52,7 @@ def run(
             "command": arguments.command_line(name, values),
             **dataclasses.asdict(found),
         }
-        write_manifest(path, f"jostle {name}", _VERSION, saved)
+        write_manifest(path, f"jostle {name}", VERSION, saved)
     return found
 
 

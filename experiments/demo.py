@@ -59,6 +59,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     out = Path(values.out) if values.out else None
     real, beside_real = attack(load_model(FILES / DEFENDED), _EPS, out)
     fake, beside_fake = attack(defend(undefended, "bit_depth"), _EPS[-1:], out and out / FAKE)
+    assert beside_fake.non_adaptive is not None
 
     at = f"at Linf {_EPS[-1]}"
     print(f"1. An undefended model is right on {beside_real.clean_accuracy[0]:.1%} of {len(x):,} digits.")

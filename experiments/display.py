@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import rich.box
 import rich.progress
@@ -12,7 +13,7 @@ from rich.table import Table
 from jostle.engine.epsilons import format_epsilon
 from jostle.engine.job import Progress
 from jostle.engine.report import content
-from jostle.engine.report.sheets import Sheet
+from jostle.engine.report.sheets import Section
 from jostle.engine.results.result import Result
 
 _LOG_SECONDS, _LOG_WIDTH = 10, 250
@@ -32,7 +33,7 @@ def table(*columns: str) -> Table:
 
 
 @contextlib.contextmanager
-def progress_bar(eps: Sequence[float]) -> Iterator[Callable[[Progress], None]]:
+def progress_bar(eps: Sequence[float], announce: bool = True) -> Iterator[Callable[[Progress], None]]:
     """Shows time left and the robust accuracy so far: as a bar on a terminal, or now and then in a log."""
     output, started = console(stderr=True), time.monotonic()
     logged, hardware = started, ""
@@ -45,7 +46,7 @@ def progress_bar(eps: Sequence[float]) -> Iterator[Callable[[Progress], None]]:
         def update(progress: Progress) -> None:
             nonlocal logged, hardware
             now = time.monotonic()
-            if progress.hardware != hardware:
+            if announce and progress.hardware != hardware:
                 console().print(f"running on {(hardware := progress.hardware)}")
             minutes, seconds = divmod(
                 round((now - started) * (1 - progress.done) / max(progress.done, 1e-6)), 60
@@ -61,6 +62,15 @@ def progress_bar(eps: Sequence[float]) -> Iterator[Callable[[Progress], None]]:
         yield update
 
 
+@contextlib.contextmanager
+def share_bar(activity: str) -> Iterator[Callable[[float], None]]:
+    """Shows, on a terminal, what share of some work is done and the time that is left."""
+    output = console(stderr=True)
+    with rich.progress.Progress(console=output, transient=True, disable=not output.is_terminal) as bar:
+        task = bar.add_task(activity, total=1)
+        yield lambda done: bar.update(task, completed=done)
+
+
 def show_table(made: content.Table) -> None:
     figures = table(*made.columns)
     for row in made.rows:
@@ -71,15 +81,19 @@ def show_table(made: content.Table) -> None:
     output.print("", figures, "", sep="\n")
 
 
-def show_sheet(sheet: Sheet) -> None:
+def show_sections(sections: Sequence[Section]) -> None:
     output = console()
-    for section in sheet.sections:
+    for section in sections:
         if section.heading:
             output.print(f"\n{section.heading}")
         if section.table:
             show_table(section.table)
         for line in section.lines:
             output.print(line)
+
+
+def show_files(files: Sequence[Path]) -> None:
+    print(f"\nwrote {', '.join(map(str, files))}")
 
 
 def show(result: Result) -> None:

@@ -1,18 +1,24 @@
-"""jostle evaluate --model=MODEL --data=DATA --eps=RADII [--defence=NAME] [--out=RUN]
+"""jostle evaluate --model=MODEL --data=DATA --eps=RADII [--threat=NAME] [--defence=NAME] [--out=RUN]
 
 Measures clean and robust accuracy. Exits with status 1 if the attack is known to be failing.
 The same command resumes an unfinished RUN. More restarts, budget or radii extend a finished one.
 """
 
+from pathlib import Path
+
 from absl import flags
 
 from jostle.engine.evaluate import evaluate
-from jostle.experiments import arguments, cluster, display, options
+from jostle.engine.report import annexes
+from jostle.experiments import arguments, cluster, display, options, shift, threat_flags
+from jostle.experiments.datasets.sources import Examples
 
 
 def define(values: flags.FlagValues) -> None:
     arguments.define(values, draws=200)
+    threat_flags.define(values)
     options.define_attack(values)
+    shift.define_sets(values, corruptions=False)
     cluster.define(values)
     define = options.Definer(values)
     define.text("baseline", None, "The undefended model to compare with. With --defence it is --model.")
@@ -24,8 +30,10 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     options.positional(positional)
     attack, hosts = options.attack_from(values), cluster.join(values)
     with hosts.together():
-        keywords, undefended = arguments.read(values)
+        keywords, undefended = threat_flags.read(values)
         baseline = arguments.companion(values.baseline, keywords) or undefended
+        examples = Examples(keywords["x"], keywords["y"], keywords["ids"])
+        measure = shift.planned(values, keywords["model"], examples, corruptions=False)
     with display.progress_bar(keywords["eps"]) as progress:
         result = evaluate(
             **keywords,
@@ -36,8 +44,14 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
             command=arguments.command_line("evaluate", values),
             progress=progress,
         )
-    if hosts.index == 0:
-        display.show(result)
-    if hosts.index == 0 and values.out:
+    if hosts.index:
+        return 0 if result.trusted else 1
+    display.show(result)
+    if measure is not None:
+        display.show_sections(annexes.about_shift(measure(out=values.out, overwrite=values.overwrite)))
+    disproved = annexes.contradictions(result, Path(values.out).expanduser()) if values.out else []
+    for line in disproved:
+        print(f"FAILED: {line}")
+    if values.out:
         print(f"report: {values.out}/report.html")
-    return 0 if result.trusted else 1
+    return 0 if result.trusted and not disproved else 1

@@ -13,7 +13,7 @@ from jostle.engine.classifier import INTERPOLATIONS
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
 from jostle.engine.losses import LOSSES
-from jostle.engine.threats import THREATS, Threat
+from jostle.engine.threats import BALLS, Ball
 from jostle.engine.tuning.precision import AUTO, PRECISIONS
 from jostle.experiments.datasets import hemisphere
 
@@ -28,6 +28,7 @@ _ATTACK_FLAGS = (
     "schedule",
     "random_start",
     "frontier",
+    "positions",
 )
 
 
@@ -122,8 +123,13 @@ def define_threat(
     values: flags.FlagValues, eps: str = "Radii in input units, such as 2/255,4/255,8/255."
 ) -> None:
     define = Definer(values)
-    define.choice("norm", "linf", list(THREATS), "The norm that limits the attacker.")
+    define.choice("norm", "linf", list(BALLS), "The norm that limits the attacker.")
     define.text("eps", None, eps)
+    define_bounds(values)
+
+
+def define_bounds(values: flags.FlagValues) -> None:
+    define = Definer(values)
     define.text(
         "bounds",
         None,
@@ -131,8 +137,8 @@ def define_threat(
     )
 
 
-def threat_from(values: flags.FlagValues) -> Threat:
-    return THREATS[values.norm](bounds_from(values))
+def threat_from(values: flags.FlagValues) -> Ball:
+    return BALLS[values.norm](bounds_from(values))
 
 
 def bounds_from(values: flags.FlagValues) -> tuple[float, float] | None:
@@ -158,7 +164,7 @@ def define_attack(values: flags.FlagValues) -> None:
     define.choice("attack", "auto", list(ATTACKS), "The attack. The flags below set those that have them.")
     define.number("budget", None, "For auto, a multiple of its usual effort.")
     define.count("steps", None, "Steps per restart.")
-    define.count("queries", None, "Queries per restart, for square and random.")
+    define.count("queries", None, "Queries per restart, for the attacks that use no gradients.")
     define.count("targets", None, "How many wrong classes to aim at in turn.")
     define.count("restarts", None, "Runs per example and epsilon.")
     define.text("step_size", None, "In input units (0.01, 2/255), or as a share of epsilon (eps/10).")
@@ -166,6 +172,7 @@ def define_attack(values: flags.FlagValues) -> None:
     define.choice("loss", None, ["mixed", *LOSSES], "What the attack maximises.")
     define.choice("step_rule", None, ["steepest", "sign", "normalised"], "The direction of a step.")
     define.switch("random_start", None, "Start at a random point; --norandom_start for the clean input.")
+    define.count("positions", None, "For patch-pgd, how many positions get the longer runs.")
     define.switch("frontier", None, "Restart only at each example's largest unbroken epsilon.")
 
 

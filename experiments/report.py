@@ -38,7 +38,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         written, lost = export.export_png(result, eps, model, Path(values.png).expanduser())
         print(f"wrote {len(written):,} verified images to {values.png}; rounding lost {len(lost):,} breaks")
     out = Path(values.out).expanduser() if values.out else folder
-    pages.write(result, out)
+    pages.write(result, folder, out)
     place.publish("report")
     print(
         *(f"wrote {values.out or name}/{page}" for page in (pages.HTML, pages.MARKDOWN, pages.LATEX)),

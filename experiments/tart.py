@@ -93,8 +93,8 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
             out / f"{STEM}.json", FORMAT, VERSION, {"command": command, "notes": notes, "runs": sheet.records}
         )
         files = sheets.write(sheet, out, STEM, table.plot(entries))
-    display.show_sheet(sheet._replace(sections=sheet.sections[: len(studies)]))
-    print(f"\nwrote {', '.join(map(str, files))}")
+    display.show_sections(sheet.sections[: len(studies)])
+    display.show_files(files)
     return int(any(None in entry.scores.accuracy.values() for entry in entries))
 
 

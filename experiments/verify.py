@@ -1,11 +1,12 @@
 """jostle verify RUN [--model=MODEL]
 
-Checks a saved run again: every stored break must be inside the threat set and fool the model, and the
-figures must follow from the verdicts. Exits with status 1 if not.
+Checks a saved run again: every stored break must be inside the threat set and fool the model, the
+figures must follow from the verdicts, and no broken example may be certified. Exits with status 1 if not.
 """
 
 from absl import flags
 
+from jostle.engine.report import annexes
 from jostle.engine.results import places, store
 from jostle.engine.results.recheck import recheck
 from jostle.engine.results.result import Status
@@ -23,6 +24,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     problems = recheck(result, loading.model_of_run(result, folder, values.model))
     if not store.summary_holds(folder, result):
         problems.append(f"the summary in {places.MANIFEST} does not follow from the stored verdicts")
+    problems += annexes.contradictions(result, folder)
     for problem in problems:
         print(f"FAILED: {problem}")
     if not problems:

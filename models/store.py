@@ -189,7 +189,9 @@ def load_model(folder: str | Path) -> Classifier:
             str(content.get("origin", "")),
             resizing=content.get("resizing") and Resizing(*content["resizing"]),
         )
-        return model.classifier(folder.name, str(folder))
+        # Every training run has a best and a last.
+        name = f"{folder.parent.name}/{folder.name}" if folder.name in ("best", "last") else folder.name
+        return model.classifier(name, str(folder))
     except InputError as error:
         raise InputError(f"the model in {folder} is damaged: {error}") from error
     except _DAMAGE as error:

@@ -25,7 +25,7 @@ from jostle.engine.attacks.base import (
 from jostle.engine.losses import LOSSES, loss_by_number
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.solvers import bisect
-from jostle.engine.threats import L1, Threat
+from jostle.engine.threats import L1, Ball
 
 
 class Knobs(NamedTuple):
@@ -69,7 +69,7 @@ class SparseState(NamedTuple):
 class DenseKernel(Kernel[DenseState]):
     """For Linf and L2: momentum, and a step that halves, from the best iterate, when progress stalls."""
 
-    def init(self, threat: Threat, task: Task, classes: int) -> DenseState:
+    def init(self, threat: Ball, task: Task, classes: int) -> DenseState:
         x, zero = threat.sample(task.key, task.x, task.eps), jnp.zeros((), jnp.int32)
         best = _nothing_yet(x)
         return DenseState(
@@ -79,7 +79,7 @@ class DenseKernel(Kernel[DenseState]):
     def loss(self, task: Task, state: DenseState, number: Array, logits: Array, aux: Any) -> Array:
         return loss_by_number(task.unpack(Knobs).loss, logits, task.aim, task.scale)
 
-    def step(self, threat: Threat, task: Task, state: DenseState, reply: Reply) -> DenseState:
+    def step(self, threat: Ball, task: Task, state: DenseState, reply: Reply) -> DenseState:
         here = Best(state.x, reply.loss, reply.gradient)
         best = _choose(reply.loss > state.best.loss, here, state.best)
         rises, elapsed = state.rises + (reply.loss > state.last_loss), state.elapsed + (reply.number > 0)
@@ -104,7 +104,7 @@ class DenseKernel(Kernel[DenseState]):
 class SparseKernel(Kernel[SparseState]):
     """For L1: sign steps on the features with the largest gradient, as sparse as the best iterate is."""
 
-    def init(self, threat: Threat, task: Task, classes: int) -> SparseState:
+    def init(self, threat: Ball, task: Task, classes: int) -> SparseState:
         radius, features = self._radius(task, jnp.zeros(())), jnp.float32(task.x.size)
         x = threat.project(task.x, task.x + jax.random.normal(task.key, task.x.shape, task.x.dtype), radius)
         return SparseState(x, _nothing_yet(x), radius, 0.2 * features, features)
@@ -112,7 +112,7 @@ class SparseKernel(Kernel[SparseState]):
     def loss(self, task: Task, state: SparseState, number: Array, logits: Array, aux: Any) -> Array:
         return loss_by_number(task.unpack(Knobs).loss, logits, task.aim, task.scale)
 
-    def step(self, threat: Threat, task: Task, state: SparseState, reply: Reply) -> SparseState:
+    def step(self, threat: Ball, task: Task, state: SparseState, reply: Reply) -> SparseState:
         radius, next_radius = self._radius(task, reply.number), self._radius(task, reply.number + 1)
         here = Best(state.x, reply.loss, reply.gradient)
         best = _choose(reply.loss > state.best.loss, here, state.best)
@@ -181,18 +181,18 @@ class APGD(RestartAttack):
     def name(self) -> str:
         return f"APGD({'targeted ' * bool(self.targets)}{self.loss})"
 
-    def kernel(self, threat: Threat) -> Kernel[Any]:
+    def kernel(self, threat: Ball) -> Kernel[Any]:
         if not isinstance(threat, L1):
             return DenseKernel()
         return ShrinkingKernel() if self.shrink else SparseKernel()
 
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Ball) -> Iterator[Round]:
         # Choosing among a stochastic model's inputs needs all of them inside the ball.
         return RestartAttack.rounds(
             dataclasses.replace(self, shrink=self.shrink and not ledger.stochastic), ledger, threat
         )
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         for restart in range(self.restarts):
             for rank in rival_ranks(ledger, self.targets):
                 yield Run(self.name, restart, self.steps + 1, Knobs(LOSSES.index(self.loss)), rank)

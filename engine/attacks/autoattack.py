@@ -10,7 +10,7 @@ from jostle.engine.attacks.fab import FAB
 from jostle.engine.attacks.square import Square
 from jostle.engine.errors import InputError
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import L1, Threat
+from jostle.engine.threats import L1, Ball
 
 _TARGETED_APGD = APGD(loss="dlr", targets=9)
 _VERSIONS = {
@@ -37,20 +37,20 @@ class AutoAttack(Attack):
     def __post_init__(self) -> None:
         require_choice("version", self.version, tuple(_VERSIONS))
 
-    def check(self, ledger: Ledger, threat: Threat) -> None:
+    def check(self, ledger: Ledger, threat: Ball) -> None:
         if ledger.stochastic and self.version != "rand":
             raise InputError(
                 f"AutoAttack's {self.version} version is for deterministic models; use autoattack-rand"
             )
         self._ensemble(threat).check(ledger, threat)
 
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Ball) -> Iterator[Round]:
         return self._ensemble(threat).rounds(ledger, threat)
 
-    def expected_queries(self, ledger: Ledger, threat: Threat) -> float:
+    def expected_queries(self, ledger: Ledger, threat: Ball) -> float:
         return self._ensemble(threat).expected_queries(ledger, threat)
 
-    def _ensemble(self, threat: Threat) -> Ensemble:
+    def _ensemble(self, threat: Ball) -> Ensemble:
         return Ensemble(
             _STANDARD_FOR_L1
             if isinstance(threat, L1) and self.version == "standard"

@@ -10,7 +10,7 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,10 +21,12 @@ from jostle.engine.adaptive.lenses import Lens
 from jostle.engine.errors import MAX_COUNT, InputError, require_count
 from jostle.engine.losses import Aim
 from jostle.engine.search.ledger import Ledger, Outcome
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball, Threat
 
 State = TypeVar("State")
 Knobs = TypeVar("Knobs", bound=NamedTuple)
+Suited: TypeAlias = Any
+"""A threat of one of the classes in `Attack.threats`."""
 MAX_KNOBS = 8
 MAX_RIVALS = 9
 """How many wrong classes are tried one at a time, as in AutoAttack."""
@@ -89,13 +91,15 @@ class Kernel(abc.ABC, Generic[State]):
     uses_gradient: ClassVar[bool] = True
     leaves_ball: ClassVar[bool] = False
     """If set, queries may leave the ball, and the nearest adversarial one is kept."""
+    needs_signal: ClassVar[bool] = True
+    """Whether it steers by the model's answers, so that a run in which they never moved shows nothing."""
 
     @abc.abstractmethod
-    def init(self, threat: Threat, task: Task, classes: int) -> State:
+    def init(self, threat: Suited, task: Task, classes: int) -> State:
         """Returns the state that holds the first query."""
 
     @abc.abstractmethod
-    def step(self, threat: Threat, task: Task, state: State, reply: Reply) -> State:
+    def step(self, threat: Suited, task: Task, state: State, reply: Reply) -> State:
         """Returns the state that holds the next query."""
 
     def loss(self, task: Task, state: State, number: Array, logits: Array, aux: Any) -> Array:
@@ -110,6 +114,10 @@ class Kernel(abc.ABC, Generic[State]):
     def scouting(self, state: State) -> Array:
         """Whether this query is made for its gradient alone, and is no candidate."""
         return jnp.zeros((), bool)
+
+    def pose(self, state: State) -> Array | None:
+        """Under a `Posed` threat, the pose that made the query."""
+        return None
 
     def finished(self, state: State) -> Array:
         """Whether to stop before the queries run out."""
@@ -178,6 +186,8 @@ class Round(NamedTuple):
 class Attack(abc.ABC):
     """The settings of an attack."""
 
+    threats: ClassVar[tuple[type[Threat], ...]] = (Ball,)
+
     @property
     def name(self) -> str:
         return type(self).__name__
@@ -188,15 +198,19 @@ class Attack(abc.ABC):
         return type(self).__module__.startswith("jostle.")
 
     @abc.abstractmethod
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Suited) -> Iterator[Round]:
         """Yields the work. The ledger is up to date whenever this resumes."""
 
     @abc.abstractmethod
-    def expected_queries(self, ledger: Ledger, threat: Threat) -> float:
+    def expected_queries(self, ledger: Ledger, threat: Suited) -> float:
         """Roughly how many queries the examples that are still unbroken cost from start to end."""
 
-    def check(self, ledger: Ledger, threat: Threat) -> None:  # noqa: B027
+    def check(self, ledger: Ledger, threat: Suited) -> None:  # noqa: B027
         """Refuses a model or threat that the attack does not suit, before any work is done."""
+
+    def require_threat(self, threat: Threat) -> None:
+        if not isinstance(threat, self.threats):
+            raise InputError(f"the attack {self.name} does not run under {threat.name}; use auto")
 
     def describe(self) -> dict[str, Any]:
         """Returns the settings as JSON values."""
@@ -222,13 +236,13 @@ class RestartAttack(Attack):
         require_count("restarts", self.restarts, most=2**40)
 
     @abc.abstractmethod
-    def kernel(self, threat: Threat) -> Kernel[Any]: ...
+    def kernel(self, threat: Suited) -> Kernel[Any]: ...
 
     @abc.abstractmethod
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Suited) -> Iterator[Run]:
         """Yields the runs lazily, in the order to try them."""
 
-    def queries_per_example(self, ledger: Ledger, threat: Threat) -> int:
+    def queries_per_example(self, ledger: Ledger, threat: Suited) -> int:
         """The queries of all the runs together. Every restart is taken to cost what the first does."""
         first = itertools.takewhile(lambda run: run.restart == 0, self.runs(ledger, threat))
         return self.restarts * sum(run.queries for run in first)
@@ -241,7 +255,7 @@ class RestartAttack(Attack):
         """The epsilons to run at."""
         return [eps for eps in ledger.eps if eps > 0]
 
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Suited) -> Iterator[Round]:
         yield Round(self.kernel(threat), self._items(ledger, self.runs(ledger, threat)), series=self.series)
         if self.restarts > 1:
             # Each doubling of the restarts is taken to break the same share of what is left as the last did.
@@ -249,7 +263,7 @@ class RestartAttack(Attack):
             found, left = late.sum(axis=0), np.array([len(ledger.unbroken(eps)) for eps in ledger.eps])
             ledger.outlook = left * found / np.maximum(left + found, 1)
 
-    def expected_queries(self, ledger: Ledger, threat: Threat) -> float:
+    def expected_queries(self, ledger: Ledger, threat: Suited) -> float:
         unbroken = sum(len(ledger.unbroken(eps)) for eps in self.radii(ledger))
         return unbroken * self.queries_per_example(ledger, threat)
 
@@ -260,6 +274,28 @@ class RestartAttack(Attack):
                 return
             for eps in radii:
                 yield from (Item(example, eps, run) for example in ledger.unbroken(eps).tolist())
+
+
+@dataclasses.dataclass(frozen=True)
+class DistanceAttack(RestartAttack):
+    """An attack whose kernel leaves the ball, to look for each example's nearest break.
+
+    Attributes:
+        minimal: Go on even where an example is broken at every epsilon, so that `Result.distances` and
+            `Result.curve` hold the best that the attack can do.
+    """
+
+    minimal: bool = dataclasses.field(default=True, kw_only=True)
+
+    @property
+    def run_name(self) -> str:
+        return self.name if self.minimal else f"{self.name} within eps"
+
+    def check(self, ledger: Ledger, threat: Suited) -> None:
+        require_deterministic(self, ledger)
+
+    def radii(self, ledger: Ledger) -> Sequence[float]:
+        return [0.0] if self.minimal else super().radii(ledger)[:1]
 
 
 def items_at(ledger: Ledger, examples: np.ndarray, radii: np.ndarray, runs: Iterable[Run]) -> Iterator[Item]:
@@ -274,8 +310,7 @@ def items_at(ledger: Ledger, examples: np.ndarray, radii: np.ndarray, runs: Iter
 def require_deterministic(attack: Attack, ledger: Ledger) -> None:
     if ledger.stochastic:
         raise InputError(
-            f"{attack.name} looks for the decision boundary, which a stochastic model does not have; "
-            "use auto, pgd or autoattack-rand"
+            f"{attack.name} looks for the decision boundary, which a stochastic model does not have; use auto"
         )
 
 

@@ -10,9 +10,14 @@ from jostle.engine.attacks.base import MAX_RIVALS, Attack, require_choice
 from jostle.engine.attacks.ensemble import Ensemble
 from jostle.engine.attacks.fab import FAB
 from jostle.engine.attacks.fmn import FMN
+from jostle.engine.attacks.label_only import LabelOnly
+from jostle.engine.attacks.patch import PatchPGD, PatchSearch
 from jostle.engine.attacks.pgd import FGSM, ODI, PGD, MultiTargeted
 from jostle.engine.attacks.plain import PlainPGD
+from jostle.engine.attacks.poses import Grid, WorstOf
 from jostle.engine.attacks.random_search import RandomSearch
+from jostle.engine.attacks.sigma_zero import SigmaZero
+from jostle.engine.attacks.sparse import SparsePGD, SparseSearch
 from jostle.engine.attacks.spsa import SPSA
 from jostle.engine.attacks.square import Square
 
@@ -33,6 +38,14 @@ ATTACKS: dict[str, Callable[..., Attack]] = {
     "square": Square,
     "spsa": SPSA,
     "random": RandomSearch,
+    "label-only": LabelOnly,
+    "sigma-zero": SigmaZero,
+    "sparse-pgd": SparsePGD,
+    "sparse-search": SparseSearch,
+    "patch-pgd": PatchPGD,
+    "patch-search": PatchSearch,
+    "grid": Grid,
+    "worst-of": WorstOf,
 }
 
 

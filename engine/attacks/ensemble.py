@@ -30,6 +30,10 @@ class Ensemble(Attack):
     def expected_queries(self, ledger: Ledger, threat: Threat) -> float:
         return sum(attack.expected_queries(ledger, threat) for attack in self.attacks)
 
+    def require_threat(self, threat: Threat) -> None:
+        for attack in self.attacks:
+            attack.require_threat(threat)
+
     def check(self, ledger: Ledger, threat: Threat) -> None:
         for attack in self.attacks:
             attack.check(ledger, threat)

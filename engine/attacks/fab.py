@@ -25,7 +25,7 @@ from jostle.engine.attacks.base import (
 )
 from jostle.engine.errors import require_count
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 _MAX_BIAS = 0.1
 _OVERSHOOT = 1.05
@@ -56,7 +56,7 @@ class FABState(NamedTuple):
 class FABKernel(Kernel[FABState]):
     leaves_ball = True
 
-    def init(self, threat: Threat, task: Task, classes: int) -> FABState:
+    def init(self, threat: Ball, task: Task, classes: int) -> FABState:
         knobs, zero = task.unpack(Knobs), jnp.zeros((), jnp.float32)
         x = jnp.where(knobs.random_start > 0, threat.sample(task.key, task.x, task.eps / 2), task.x)
         return FABState(
@@ -69,7 +69,7 @@ class FABKernel(Kernel[FABState]):
             logits, task.aim._replace(up=jnp.where(task.unpack(Knobs).planes > 1, in_turn, task.aim.up))
         )
 
-    def step(self, threat: Threat, task: Task, state: FABState, reply: Reply) -> FABState:
+    def step(self, threat: Ball, task: Task, state: FABState, reply: Reply) -> FABState:
         gap = threat.linear_distance(reply.gradient, jnp.abs(reply.loss))
         nearer = (state.plane == 0) | (gap < state.gap)
         gradient = jnp.where(nearer, reply.gradient, state.gradient)
@@ -88,7 +88,7 @@ class FABKernel(Kernel[FABState]):
         return state.steps_left < 0
 
 
-def _cross(threat: Threat, x: Array, x_adv: Array, gradient: Array, margin: Array) -> Array:
+def _cross(threat: Ball, x: Array, x_adv: Array, gradient: Array, margin: Array) -> Array:
     """Returns the point past the plane, between the crossings nearest to `x_adv` and to `x`."""
     margin = jnp.where(jnp.isfinite(margin), margin, 0)
     from_here = threat.shortest_move(x, x_adv, gradient, -margin)
@@ -117,19 +117,19 @@ class FAB(RestartAttack):
     def name(self) -> str:
         return "FAB(targeted)" if self.targets else "FAB"
 
-    def check(self, ledger: Ledger, threat: Threat) -> None:
+    def check(self, ledger: Ledger, threat: Ball) -> None:
         require_deterministic(self, ledger)
         require_count(
             "FAB's steps times the classes that each compares", self.steps * (self._planes(ledger) + 1) + 1
         )
 
-    def kernel(self, threat: Threat) -> FABKernel:
+    def kernel(self, threat: Ball) -> FABKernel:
         return FABKernel()
 
     def radii(self, ledger: Ledger) -> list[float]:
         return list(super().radii(ledger)[:1])
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         planes = self._planes(ledger)
         for restart in range(self.restarts):
             for rank in rival_ranks(ledger, self.targets):

@@ -15,17 +15,16 @@ from jax import Array
 
 from jostle.engine.attacks.base import (
     MAX_RIVALS,
+    DistanceAttack,
     Kernel,
     Reply,
-    RestartAttack,
     Run,
     Task,
     cosine,
-    require_deterministic,
     rival_count,
 )
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 # Each falls along a cosine from its first value to its second.
 _STEP_FRACTION = (1.0, 0.01)
@@ -44,10 +43,10 @@ class FMNState(NamedTuple):
 class FMNKernel(Kernel[FMNState]):
     leaves_ball = True
 
-    def init(self, threat: Threat, task: Task, classes: int) -> FMNState:
+    def init(self, threat: Ball, task: Task, classes: int) -> FMNState:
         return FMNState(task.x, jnp.zeros((), jnp.float32), jnp.float32(jnp.inf))
 
-    def step(self, threat: Threat, task: Task, state: FMNState, reply: Reply) -> FMNState:
+    def step(self, threat: Ball, task: Task, state: FMNState, reply: Reply) -> FMNState:
         decay = cosine(reply.number / (task.queries - 1))
         fraction, change = (last + (first - last) * decay for first, last in (_STEP_FRACTION, _RADIUS_CHANGE))
         # Only the aimed-at class steers the radius. Another one that leads is a break all the same.
@@ -63,7 +62,7 @@ class FMNKernel(Kernel[FMNState]):
 
 
 @dataclasses.dataclass(frozen=True)
-class FMN(RestartAttack):
+class FMN(DistanceAttack):
     """Minimal distances, whatever the epsilons. `Result.distances` and `Result.curve` give them.
 
     Attributes:
@@ -75,18 +74,11 @@ class FMN(RestartAttack):
     targets: int = MAX_RIVALS
     restarts = 1
 
-    def check(self, ledger: Ledger, threat: Threat) -> None:
-        require_deterministic(self, ledger)
-
-    def kernel(self, threat: Threat) -> FMNKernel:
+    def kernel(self, threat: Ball) -> FMNKernel:
         return FMNKernel()
 
-    def radii(self, ledger: Ledger) -> list[float]:
-        # No break is near enough to stop at.
-        return [0.0]
-
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         return (
-            Run(self.name, 0, self.steps + 1, rank=rank)
+            Run(self.run_name, 0, self.steps + 1, rank=rank)
             for rank in range(rival_count(ledger, self.targets) + 1)
         )

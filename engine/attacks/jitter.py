@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jostle.engine.attacks.base import Kernel, Reply, Task, cosine
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 _NOISY_SHARE = 0.85
 
@@ -34,11 +34,11 @@ class JitterState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class JitterKernel(Kernel[JitterState]):
-    def init(self, threat: Threat, task: Task, classes: int) -> JitterState:
+    def init(self, threat: Ball, task: Task, classes: int) -> JitterState:
         start = threat.sample(task.key, task.x, task.eps)
         return JitterState(start, start, jnp.array(False))
 
-    def step(self, threat: Threat, task: Task, state: JitterState, reply: Reply) -> JitterState:
+    def step(self, threat: Ball, task: Task, state: JitterState, reply: Reply) -> JitterState:
         knobs, progress = task.unpack(Knobs), reply.number / (task.queries - 1)
         decay = cosine(progress)
         move = knobs.step_fraction * task.eps * decay * threat.steepest(reply.gradient)

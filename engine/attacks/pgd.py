@@ -33,7 +33,7 @@ from jostle.engine.attacks.base import (
 from jostle.engine.errors import MAX_COUNT, InputError, first_line, require_count, require_positive
 from jostle.engine.losses import LOSSES, loss_by_number
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 UserLoss = Callable[[Array, Any, Array], Array]
 STEP_RULES = ("steepest", "sign", "normalised")
@@ -69,7 +69,7 @@ class PGDKernel(Kernel[PGDState]):
     def heeds_refusal(self) -> bool:
         return self.user_loss is None
 
-    def init(self, threat: Threat, task: Task, classes: int) -> PGDState:
+    def init(self, threat: Ball, task: Task, classes: int) -> PGDState:
         start_key, odi_key = jax.random.split(task.key)
         x = jnp.where(
             task.unpack(Knobs).random_start > 0, threat.sample(start_key, task.x, task.eps), task.start
@@ -85,7 +85,7 @@ class PGDKernel(Kernel[PGDState]):
             loss = _call_user_loss(self.user_loss, logits, aux, jnp.maximum(task.goal.up, task.goal.down))
         return jnp.where(number < task.unpack(Knobs).odi_steps, jnp.sum(state.odi_weights * logits), loss)
 
-    def step(self, threat: Threat, task: Task, state: PGDState, reply: Reply) -> PGDState:
+    def step(self, threat: Ball, task: Task, state: PGDState, reply: Reply) -> PGDState:
         knobs = task.unpack(Knobs)
         progress = (reply.number - knobs.odi_steps) / (task.queries - 1 - knobs.odi_steps)
         decay = jnp.where(knobs.cosine > 0, cosine(progress), 1)
@@ -96,7 +96,7 @@ class PGDKernel(Kernel[PGDState]):
         )
         return PGDState(threat.project(task.x, state.x + move, task.eps), state.odi_weights, optimiser)
 
-    def _direction(self, threat: Threat, task: Task, state: PGDState, gradient: Array) -> tuple[Array, Any]:
+    def _direction(self, threat: Ball, task: Task, state: PGDState, gradient: Array) -> tuple[Array, Any]:
         if not isinstance(self.step_rule, str):
             update, optimiser = self.step_rule.update(-gradient, state.optimiser, state.x - task.x)
             return update, optimiser
@@ -154,10 +154,10 @@ class PGD(RestartAttack):
         if not isinstance(self.step_rule, optax.GradientTransformation):
             require_choice("step_rule, unless an optax transformation,", self.step_rule, STEP_RULES)
 
-    def kernel(self, threat: Threat) -> PGDKernel:
+    def kernel(self, threat: Ball) -> PGDKernel:
         return PGDKernel(self.loss if callable(self.loss) else None, self.step_rule)
 
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Ball) -> Iterator[Round]:
         if not self.frontier:
             yield from super().rounds(ledger, threat)
             return
@@ -169,7 +169,7 @@ class PGD(RestartAttack):
             yield Round(self.kernel(threat), items_at(ledger, examples, radii, runs), series=self.series)
             attacked = radii
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         knobs, rivals = self._knobs(), rival_count(ledger)
         for restart in range(self.restarts):
             run_knobs, rank = knobs, 0
@@ -210,10 +210,10 @@ class MultiTargeted(RestartAttack):
     restarts: int = 1
     targets: int = MAX_RIVALS
 
-    def kernel(self, threat: Threat) -> PGDKernel:
+    def kernel(self, threat: Ball) -> PGDKernel:
         return PGDKernel()
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         for restart in range(self.restarts):
             for rank in rival_ranks(ledger, self.targets):
                 yield Run(self.name, restart, self.steps + 1, Knobs(LOSSES.index("margin")), rank)

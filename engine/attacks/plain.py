@@ -8,7 +8,7 @@ from jostle.engine.attacks.pgd import Knobs, PGDKernel
 from jostle.engine.errors import require_positive
 from jostle.engine.losses import TEXTBOOK
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +36,14 @@ class PlainPGD(RestartAttack):
         super().__post_init__()
         require_positive("step_fraction", self.step_fraction)
 
-    def kernel(self, threat: Threat) -> PGDKernel:
+    def kernel(self, threat: Ball) -> PGDKernel:
         return PGDKernel()
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         fraction = -self.step_fraction if self.reverse else self.step_fraction
         knobs = Knobs(TEXTBOOK, step_fraction=fraction, cosine=False, random_start=self.random_start)
         return (Run(self.name, restart, self.steps + 1, knobs) for restart in range(self.restarts))
 
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Ball) -> Iterator[Round]:
         for work in super().rounds(ledger, threat):
             yield work._replace(lens=ledger.lenses.textbook, draws=1)

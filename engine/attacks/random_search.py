@@ -8,7 +8,7 @@ from jax import Array
 
 from jostle.engine.attacks.base import Kernel, Reply, RestartAttack, Run, Task
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 
 class RandomState(NamedTuple):
@@ -19,10 +19,10 @@ class RandomState(NamedTuple):
 class RandomKernel(Kernel[RandomState]):
     uses_gradient = False
 
-    def init(self, threat: Threat, task: Task, classes: int) -> RandomState:
+    def init(self, threat: Ball, task: Task, classes: int) -> RandomState:
         return RandomState(threat.sample(task.key, task.x, task.eps))
 
-    def step(self, threat: Threat, task: Task, state: RandomState, reply: Reply) -> RandomState:
+    def step(self, threat: Ball, task: Task, state: RandomState, reply: Reply) -> RandomState:
         return RandomState(threat.sample(reply.key, task.x, task.eps))
 
 
@@ -33,8 +33,8 @@ class RandomSearch(RestartAttack):
     queries: int = 1000
     restarts: int = 1
 
-    def kernel(self, threat: Threat) -> RandomKernel:
+    def kernel(self, threat: Ball) -> RandomKernel:
         return RandomKernel()
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         return (Run(self.name, restart, self.queries) for restart in range(self.restarts))

@@ -15,7 +15,7 @@ from jax import Array
 from jostle.engine.attacks.base import Kernel, Reply, RestartAttack, Run, Task, cosine
 from jostle.engine.errors import require_count, require_positive
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 _MOMENTUM = 0.8
 
@@ -42,10 +42,10 @@ class SPSAKernel(Kernel[SPSAState]):
 
     uses_gradient = False
 
-    def init(self, threat: Threat, task: Task, classes: int) -> SPSAState:
+    def init(self, threat: Ball, task: Task, classes: int) -> SPSAState:
         return SPSAState(task.x, task.x, task.x, jnp.zeros((), jnp.float32), jnp.zeros_like(task.x))
 
-    def step(self, threat: Threat, task: Task, state: SPSAState, reply: Reply) -> SPSAState:
+    def step(self, threat: Ball, task: Task, state: SPSAState, reply: Reply) -> SPSAState:
         knobs = task.unpack(Knobs)
         phase = reply.number % (2 * knobs.samples.astype(jnp.int32) + 1)
         first_of_pair, last = phase % 2 == 1, phase == 2 * knobs.samples
@@ -96,9 +96,9 @@ class SPSA(RestartAttack):
     def _queries(self) -> int:
         return self.steps * (2 * self.samples + 1) + 1
 
-    def kernel(self, threat: Threat) -> SPSAKernel:
+    def kernel(self, threat: Ball) -> SPSAKernel:
         return SPSAKernel()
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         knobs = Knobs(self.samples, self.probe_fraction, self.step_fraction)
         return (Run(self.name, restart, self._queries, knobs) for restart in range(self.restarts))

@@ -19,7 +19,7 @@ from jostle.engine.attacks.base import Kernel, Reply, RestartAttack, Run, Task
 from jostle.engine.errors import InputError
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.solvers import TINY
-from jostle.engine.threats import L1, Linf, Threat
+from jostle.engine.threats import L1, Ball, Linf
 
 # The window's area halves after each of these iterations.
 _HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000], np.float32)
@@ -60,11 +60,11 @@ class _Window(NamedTuple):
 class _SquareKernel(Kernel[SquareState]):
     uses_gradient = False
 
-    def init(self, threat: Threat, task: Task, classes: int) -> SquareState:
+    def init(self, threat: Ball, task: Task, classes: int) -> SquareState:
         x = jnp.where(task.unpack(Knobs).random_start > 0, self._start(threat, task), task.start)
         return SquareState(x, x, jnp.float32(-jnp.inf))
 
-    def step(self, threat: Threat, task: Task, state: SquareState, reply: Reply) -> SquareState:
+    def step(self, threat: Ball, task: Task, state: SquareState, reply: Reply) -> SquareState:
         best_x, knobs = jnp.where(reply.loss > state.best_loss, state.x, state.best_x), task.unpack(Knobs)
         area = knobs.area * 0.5 ** jnp.sum(reply.number * knobs.pace > _HALVINGS, dtype=jnp.float32)
         # One call draws all that a step needs: two positions, a coin, and a sign for each channel.
@@ -73,11 +73,11 @@ class _SquareKernel(Kernel[SquareState]):
         return SquareState(x, best_x, jnp.maximum(reply.loss, state.best_loss))
 
     @abc.abstractmethod
-    def _start(self, threat: Threat, task: Task) -> Array: ...
+    def _start(self, threat: Ball, task: Task) -> Array: ...
 
     @abc.abstractmethod
     def _propose(
-        self, threat: Threat, task: Task, x_adv: Array, area: Array, draws: Array, signs: Array
+        self, threat: Ball, task: Task, x_adv: Array, area: Array, draws: Array, signs: Array
     ) -> Array: ...
 
 
@@ -85,13 +85,13 @@ class _SquareKernel(Kernel[SquareState]):
 class CornerKernel(_SquareKernel):
     """For Linf: starts from vertical stripes, and sends each channel of a window to one end of its range."""
 
-    def _start(self, threat: Threat, task: Task) -> Array:
+    def _start(self, threat: Ball, task: Task) -> Array:
         shape = _image_shape(task.x)
         stripes = jnp.broadcast_to(jax.random.rademacher(task.key, (1, *shape[1:]), task.x.dtype), shape)
         return threat.project(task.x, task.x + task.eps * stripes.reshape(task.x.shape), task.eps)
 
     def _propose(
-        self, threat: Threat, task: Task, x_adv: Array, area: Array, draws: Array, signs: Array
+        self, threat: Ball, task: Task, x_adv: Array, area: Array, draws: Array, signs: Array
     ) -> Array:
         shape = _image_shape(task.x)
         window = _place(shape, *_sides(shape, area), draws[:2])
@@ -105,7 +105,7 @@ class CornerKernel(_SquareKernel):
 class MassKernel(_SquareKernel):
     """For L2 and L1: empties one window, and spends what that frees on a two-peaked pattern in another."""
 
-    def _start(self, threat: Threat, task: Task) -> Array:
+    def _start(self, threat: Ball, task: Task) -> Array:
         height, width, channels = shape = _image_shape(task.x)
         side = max(min(height, width) // 5, 1)
         (tile_rows, rows), (tile_columns, columns) = (divmod(axis, side) for axis in _grid(shape))
@@ -117,7 +117,7 @@ class MassKernel(_SquareKernel):
         return _spend(threat, task, coins[..., 1:] * _pattern(threat, shape, window, coins[..., :1] > 0))
 
     def _propose(
-        self, threat: Threat, task: Task, x_adv: Array, area: Array, draws: Array, signs: Array
+        self, threat: Ball, task: Task, x_adv: Array, area: Array, draws: Array, signs: Array
     ) -> Array:
         shape = _image_shape(task.x)
         height, width = (
@@ -170,7 +170,7 @@ def _place(shape: tuple[int, int, int], height: Array, width: Array, draws: Arra
     return _Window(rows - top, columns - left, height, width)
 
 
-def _pattern(threat: Threat, shape: tuple[int, int, int], window: _Window, transposed: Array) -> Array:
+def _pattern(threat: Ball, shape: tuple[int, int, int], window: _Window, transposed: Array) -> Array:
     """Two pyramids of opposite sign, one in each half of the window."""
     rows, height = (
         jnp.where(transposed, window.columns, window.rows),
@@ -193,7 +193,7 @@ def _pattern(threat: Threat, shape: tuple[int, int, int], window: _Window, trans
     return jnp.where(upper, 1, -1) * (below[layers] - below[jnp.minimum(ring, layers)])
 
 
-def _spend(threat: Threat, task: Task, delta: Array) -> Array:
+def _spend(threat: Ball, task: Task, delta: Array) -> Array:
     """Stretches a perturbation to use the whole radius."""
     length = task.eps * (_L1_OVERSHOOT if isinstance(threat, L1) else 1)
     return threat.project(
@@ -201,7 +201,7 @@ def _spend(threat: Threat, task: Task, delta: Array) -> Array:
     )
 
 
-def square_kernel(threat: Threat) -> Kernel[SquareState]:
+def square_kernel(threat: Ball) -> Kernel[SquareState]:
     return CornerKernel() if isinstance(threat, Linf) else MassKernel()
 
 
@@ -228,9 +228,9 @@ class Square(RestartAttack):
         if not isinstance(self.area, int | float) or not 0 < self.area <= 1:
             raise InputError(f"area must be a share above 0 and up to 1, not {self.area!r}")
 
-    def kernel(self, threat: Threat) -> Kernel[SquareState]:
+    def kernel(self, threat: Ball) -> Kernel[SquareState]:
         return square_kernel(threat)
 
-    def runs(self, ledger: Ledger, threat: Threat) -> Iterator[Run]:
+    def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         knobs = Knobs(self.area, 10_000 / self.queries if self.rescale else 1)
         return (Run(self.name, restart, self.queries + 1, knobs) for restart in range(self.restarts))

@@ -10,7 +10,7 @@ import numpy as np
 from jostle.engine.attacks import square
 from jostle.engine.attacks.base import Attack, Item, Round, Run
 from jostle.engine.search.ledger import Ledger, Outcome
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 # The share of the examples, and the queries of each, stage by stage.
 _STAGES = ((1.0, 300), (0.3, 1500), (0.1, 5000))
@@ -22,7 +22,7 @@ _STOCHASTIC_DRAWS = 4
 class PrunedSquare(Attack):
     """Runs at the largest epsilon. A stochastic model gets the first stage only."""
 
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Ball) -> Iterator[Round]:
         eps, margins = ledger.eps[-1], np.full(len(ledger.data), -np.inf)
 
         def record(example: int, outcome: Outcome) -> None:
@@ -38,5 +38,5 @@ class PrunedSquare(Attack):
             ]
             yield Round(square.square_kernel(threat), iter(items), draws=_STOCHASTIC_DRAWS)
 
-    def expected_queries(self, ledger: Ledger, threat: Threat) -> float:
+    def expected_queries(self, ledger: Ledger, threat: Ball) -> float:
         return len(ledger.unbroken(ledger.eps[-1])) * sum(share * queries for share, queries in _STAGES)

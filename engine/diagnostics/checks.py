@@ -17,7 +17,7 @@ from jostle.engine.diagnostics.paired import LARGE_GAP, Gap, compare, level_of, 
 from jostle.engine.diagnostics.trials import Trials
 from jostle.engine.findings import Finding
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 _PLAIN, _FROM_CLEAN = PlainPGD(), PlainPGD(random_start=False)
 _RANDOM_POINTS = 200
@@ -30,7 +30,7 @@ _USE_AUTO = "evaluate with the attack auto, which adapts"
 class _OwnGradient(PGD):
     """PGD on the model's own gradient even where there is a surrogate, with one draw a step."""
 
-    def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    def rounds(self, ledger: Ledger, threat: Ball) -> Iterator[Round]:
         lenses = ledger.lenses
         lens = lenses.own if lenses.differentiable(lenses.model) else lenses.textbook
         return (work._replace(lens=lens, draws=1) for work in super().rounds(ledger, threat))

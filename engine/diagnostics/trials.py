@@ -11,6 +11,7 @@ from jostle.engine.epsilons import Radius, parse_epsilons
 from jostle.engine.errors import InputError
 from jostle.engine.job import Job
 from jostle.engine.results.result import Result
+from jostle.engine.threats import Ball
 
 # Where a feature has no bounds, it may move this many times the range of the data.
 _RANGES = 10
@@ -26,6 +27,9 @@ class Trials:
     """Independent evaluations of one subject: none is told of another's breaks."""
 
     def __init__(self, job: Job, progress: Callable[[str], None] | None = None) -> None:
+        if not isinstance(threat := job.subject.threat, Ball):
+            raise InputError(f"the diagnostics are for Linf, L2 and L1, not for {threat.name}")
+        self.threat = threat
         self.job, self.eps, self.passes = job, job.eps[-1], 0
         self._progress = progress or (lambda _: None)
         self.settings = job.describe()
@@ -52,7 +56,7 @@ class Trials:
     @property
     def unbounded_radius(self) -> float:
         """A radius whose ball holds every valid input."""
-        inputs, threat = self.job.subject.data.inputs, self.job.subject.threat
+        inputs, threat = self.job.subject.data.inputs, self.threat
         lower, upper = threat.bounds or (-np.inf, np.inf)
         widths = np.broadcast_to(np.subtract(upper, lower), inputs.shape)
         if not np.isfinite(widths).all():

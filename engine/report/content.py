@@ -7,6 +7,7 @@ import numpy as np
 
 from jostle.engine.epsilons import format_epsilon
 from jostle.engine.results.result import Result, describe_hardware
+from jostle.engine.threats import L0, Ball
 
 MISSING, NOT_TRUSTED = "missing", "not trusted"
 
@@ -16,10 +17,34 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[str]]
 
 
+_GEOMETRIES = {
+    "L0": "eps pixels changed at will",
+    "Patch": "a square patch of side eps for each example, on a grid of stride {stride}",
+    "UniversalPatch": "one patch of side eps for all examples, on a grid of stride {stride}",
+    "Spatial": "rotation by eps x {degrees:g} degrees and shifts of eps x {pixels:g} pixels",
+}
+
+
+def geometry(threat: dict[str, Any]) -> str:
+    return _GEOMETRIES.get(threat["norm"], "{norm} norm").format_map(threat)
+
+
+def access(result: Result) -> str:
+    """What the attack was told of the model."""
+    settings = result.settings
+    if settings["surrogate"] and settings["attack"]["name"] != "Auto" and result.cost.backwards:
+        return "transfer"
+    if settings["model"].get("labels_only") or settings["attack"]["name"] == "LabelOnly":
+        return "label-only"
+    # Where nothing was left to attack, no gradient was taken either.
+    idle = not result.attacks and settings["attack"]["name"] == "Auto"
+    return "white-box" if result.cost.backwards or idle or result.eps == (0,) else "score-based"
+
+
 def threat_model(settings: dict[str, Any]) -> str:
     """Who attacks, with what knowledge and what goal, all but the radius."""
     threat, model = settings["threat"], settings["model"]
-    parts = ["untargeted" if threat["targets"] is None else "targeted", f"{threat['norm']} norm"]
+    parts = ["untargeted" if threat["targets"] is None else "targeted", geometry(threat)]
     if threat["bounds"] is None:
         parts.append("no bounds on inputs")
     elif any("sha256" in str(side) for side in threat["bounds"]):
@@ -42,11 +67,8 @@ def attack_call(attack: dict[str, Any]) -> str:
 def claim(result: Result) -> str:
     """The headline, at the largest epsilon."""
     settings, eps = result.settings, result.eps[-1]
-    access = "white-box" if result.cost.backwards else "score-based"
-    if settings["surrogate"] and settings["attack"]["name"] != "Auto":
-        access = "transfer"
     attack = (
-        f"the {access} attack {settings['attack']['name']} at eps {format_epsilon(eps)} "
+        f"the {access(result)} attack {settings['attack']['name']} at eps {format_epsilon(eps)} "
         f"({threat_model(settings)})"
     )
     name, examples = settings["model"]["name"], f"{len(result.data):,} examples"
@@ -181,14 +203,16 @@ def command(result: Result) -> str:
     given = result.settings
     if given["command"]:
         return str(given["command"])
-    bounds, geometry = given["threat"]["bounds"], []
+    bounds, shaping = given["threat"]["bounds"], []
     if bounds is None or list(bounds) != [0, 1]:
         scalars = bounds is None or all(isinstance(side, float) for side in bounds)
-        geometry.append(f"bounds={bounds and tuple(bounds) if scalars else 'bounds'}")
-    geometry += ["mask=mask"] * (given["threat"]["mask"] is not None)
+        shaping.append(f"bounds={bounds and tuple(bounds) if scalars else 'bounds'}")
+    shaping += ["mask=mask"] * (given["threat"]["mask"] is not None)
+    shaping += [f"{name}={value!r}" for name, value in result.threat.parameters.items()]
+    shaping += ["content=content"] * ("content" in given["threat"])
     attacks = [f"jostle.{attack_call(each)}" for each in given["attack"].get("attacks", [given["attack"]])]
     arguments = [
-        f"model, x, y, jostle.{given['threat']['norm']}({', '.join(geometry)})",
+        f"model, x, y, jostle.{given['threat']['norm']}({', '.join(shaping)})",
         f"eps={list(result.eps)}",
     ]
     arguments.append(f"attack={attacks[0]}" if len(attacks) == 1 else f"attack=[{', '.join(attacks)}]")
@@ -209,11 +233,13 @@ def limits(result: Result) -> list[str]:
     lines = [
         "Robust accuracy is an upper bound. Every break is verified, but a survivor is not proved robust, "
         "and a stronger attack may break it.",
-        f"It holds for the {result.threat.name} norm at the radii above, and says nothing of other norms, "
-        "larger radii, rotations, patches or natural shift.",
+        f"It holds for {result.threat.name} at the epsilons above, and says nothing of larger ones, of other "
+        "threats or of natural shift.",
         f"It holds for this attack and this effort, {result.cost.passes:,} passes of the model.",
         "The intervals cover the choice of examples, not a weak attack.",
     ]
+    if not isinstance(result.threat, Ball | L0):
+        lines.append("Only the positions that the attack names were tried, and not those between them.")
     if result.stochastic:
         lines.append("An attacker who can submit one input many times does better than these figures say.")
     return lines

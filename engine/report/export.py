@@ -14,6 +14,7 @@ from jostle.engine.files import write_atomically
 from jostle.engine.report.gallery import is_image, to_png
 from jostle.engine.results.recheck import verifier_for
 from jostle.engine.results.result import Result, Status
+from jostle.engine.threats import Ball, Posed
 
 # Covers the rounding of k/255 in float32, and of an epsilon such as 8/255 in float64.
 _LEVEL_SLACK = 1e-4
@@ -39,7 +40,9 @@ def export_npz(result: Result, eps: Radius | None, path: Path) -> None:
 def export_png(result: Result, eps: Radius | None, model: Classifier, folder: Path) -> Exported:
     """Writes `LABEL/ID.png` for each break that, rounded to 8 bits inside the ball, still fools the model."""
     data, radius = result.data, result.eps[result.level(eps)]
-    bounds = result.threat.bounds
+    threat, bounds = result.threat, result.threat.bounds
+    # A ball is measured in whole levels, and a camera would round a turned or pasted image too.
+    reach = np.finfo(float).max if isinstance(threat, Ball) else radius
     if not is_image(data.inputs.shape) or bounds is None or bounds[0].min() < 0 or bounds[1].max() > 1:
         raise InputError("PNG files need grey or RGB images within [0, 1]; export as npz")
     if folder.exists() and any(folder.iterdir()):
@@ -53,13 +56,18 @@ def export_png(result: Result, eps: Radius | None, model: Classifier, folder: Pa
             255 * x.astype(np.float64) for x in (data.inputs.read(index), result.adversarial(eps, index))
         )
         rounded = [
-            _rounded(*pair, 255 * radius, result.threat.order) for pair in zip(clean, found, strict=True)
+            _rounded(*pair, 255 * radius, threat.order)
+            if isinstance(threat, Ball)
+            else (pair[1].round().astype(np.uint8), True)
+            for pair in zip(clean, found, strict=True)
         ]
         files = [to_png(pixels) for pixels, _ in rounded]
         decoded = np.stack([np.asarray(Image.open(io.BytesIO(file))) for file in files]).reshape(clean.shape)
         verdicts = verifier.judge(index, decoded / np.float32(255), "png", result.settings["draws"])
         for row, file, (_, inside), verdict in zip(index, files, rounded, verdicts, strict=True):
-            holds = inside and verdict.distance < np.inf and verdict.wrong >= 0.5
+            holds = (
+                inside and (isinstance(threat, Posed) or verdict.distance <= reach) and verdict.wrong >= 0.5
+            )
             (exported.written if holds else exported.lost).append(int(data.ids[row]))
             if holds:
                 (folder / str(data.labels[row])).mkdir(parents=True, exist_ok=True)

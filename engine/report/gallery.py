@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from jostle.engine.measures import measure
 from jostle.engine.results.result import Result, Status
+from jostle.engine.threats import Spatial, UniversalPatch
 
 _EXAMPLES = 8
 _LEAST_SIDE = 112
@@ -45,11 +47,20 @@ def exhibits(result: Result) -> list[Exhibit]:
             "perturbation": _shown(change, -reach, reach),
             "adversarial": _shown(x_adv, low, high),
         }
-        distance = np.linalg.norm(change.ravel(), result.threat.order)
         mistake = f"class {data.labels[row]} taken for {result.verdicts.prediction[row, -1]}"
-        caption = f"Example {data.ids[row]}: {mistake}, at distance {distance:.3g}"
+        caption = f"Example {data.ids[row]}: {mistake}, {_how(result, row, x, x_adv)}"
         found.append(Exhibit(int(row), caption, images))
     return found
+
+
+def _how(result: Result, row: int, x: np.ndarray, x_adv: np.ndarray) -> str:
+    if isinstance(result.threat, Spatial):
+        return "turned {:.3g} degrees, moved {:.2g} down and {:.2g} right".format(
+            *result.poses(result.eps[-1])[row]
+        )
+    if isinstance(result.threat, UniversalPatch):
+        return "with the patch at row {:g}, column {:g}".format(*result.poses(result.eps[-1])[row])
+    return f"at distance {measure(result.threat, x[None], x_adv[None])[0]:.3g}"
 
 
 def _shown(values: np.ndarray, low: float, high: float) -> bytes:

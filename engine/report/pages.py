@@ -3,15 +3,18 @@
 from pathlib import Path
 
 from jostle.engine.files import write_atomically
-from jostle.engine.report import content, gallery, markup, plots
+from jostle.engine.report import annexes, content, gallery, markup, plots
 from jostle.engine.results.result import Result
 
 HTML, MARKDOWN, LATEX = "report.html", "report.md", "report.tex"
 _IMAGES = "report_images"
 
 
-def write(result: Result, folder: Path, pages: tuple[str, ...] = (HTML, MARKDOWN, LATEX)) -> None:
-    """Writes pages into a folder. The HTML page holds its images, and the Markdown one links to them."""
+def write(result: Result, run: Path, folder: Path, pages: tuple[str, ...] = (HTML, MARKDOWN, LATEX)) -> None:
+    """Writes pages about the result and the annexes in `run` into `folder`.
+
+    The HTML page holds its images, and the Markdown one links to them.
+    """
     exhibits = gallery.exhibits(result)
     images = {
         "eps.svg": plots.encode(plots.accuracy_by_eps(result), "svg"),
@@ -31,6 +34,8 @@ def write(result: Result, folder: Path, pages: tuple[str, ...] = (HTML, MARKDOWN
         "content": content,
         "exhibits": exhibits,
         "images": _IMAGES,
+        "annexes": (added := annexes.sections(result, run)),
+        "captioned": [(each.table, " ".join([f"{each.heading}.", *each.lines])) for each in added],
     }
     for page in pages:
         write_atomically(folder / page, markup.render(page, **values))
@@ -42,4 +47,4 @@ def refresh(result: Result, folder: Path) -> None:
     # Drawing takes seconds and may be cut short, and no page is better than one with the old figures.
     for page in pages:
         (folder / page).unlink(missing_ok=True)
-    write(result, folder, pages)
+    write(result, folder, folder, pages)

@@ -60,7 +60,7 @@ def accuracy_by_eps(result: Result) -> Figure:
         axes.plot(
             eps, [known.clean_accuracy[0], *known.undefended], "s:", color=_GREY, label="undefended model"
         )
-        if known.adaptive is not None:
+        if known.adaptive is not None and known.non_adaptive is not None:
             axes.plot(
                 eps, [result.clean_accuracy, *known.non_adaptive], "^--", color=_ORANGE, label="plain PGD"
             )
@@ -122,24 +122,62 @@ def trade_off(panels: dict[str, list[Point]]) -> Figure:
         axes = figure.add_subplot(rows, columns, number, xlabel="clean accuracy", ylabel="robust accuracy")
         axes.set_title(_literal(title), fontsize="medium")
         axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.locator_params(axis="x", nbins=5)
         _style(axes)
         for series, hollow, (x, x_spread), (y, y_spread) in points:
-            style = _series_style(names.index(series)) | {"markerfacecolor": "white" if hollow else None}
+            style = _series_style(names.index(series), markerfacecolor="white" if hollow else None)
             axes.errorbar(x, y, y_spread, x_spread, elinewidth=0.8, zorder=2 if hollow else 3, **style)
     keys = [Line2D([], [], **_series_style(number)) for number in range(len(names))]
-    keys.append(Line2D([], [], **_series_style(0) | {"color": _GREY, "markerfacecolor": "white"}))
+    keys.append(Line2D([], [], **_series_style(0, color=_GREY, markerfacecolor="white")))
     labels = [*map(_literal, names), "hollow: last"]
     figure.legend(keys, labels, loc="outside right upper", frameon=False, fontsize="small")
     return figure
 
 
-def _series_style(number: int) -> dict[str, Any]:
-    return {"color": f"C{number % 10}", "marker": _MARKERS[number % len(_MARKERS)], "linestyle": "none"}
+def profile(curves: dict[str, dict[str, Any]], bars: dict[str, dict[str, float]]) -> Figure:
+    """A panel per entry of `curves`, with each model's points or None if not trusted; then its `bars`."""
+    figure, models = Figure((11, 5.6), layout="constrained"), list(bars)
+    *panels, last = figure.subplots(2, -(-(len(curves) + 1) // 2), sharey=True).ravel()
+    for axes, (label, lines) in zip(panels, curves.items(), strict=True):
+        axes.set_xlabel(label)
+        for name, points in lines.items():
+            if points is not None:
+                axes.plot(*points, **_series_style(models.index(name), linestyle="-"), clip_on=False)
+                axes.set_xticks(points[0], [format_epsilon(eps) for eps in points[0]])
+        if not lines or None in lines.values():
+            _mark(axes, "not trusted" if lines else "untested", empty=not any(lines.values()))
+    sets = list(dict.fromkeys(name for own in bars.values() for name in own))
+    for number, own in enumerate(bars.values()):
+        places = [sets.index(name) + 0.8 * (number + 0.5) / len(models) - 0.4 for name in own]
+        last.bar(places, list(own.values()), 0.8 / len(models), color=_series_style(number)["color"])
+    last.set_xticks(range(len(sets)), [_literal(name, 14) for name in sets])
+    last.set(xlabel="other test sets", ylim=(0, 1.02))
+    if not sets:
+        _mark(last, "untested", empty=True)
+    for axes in (*panels, last):
+        _style(axes)
+    keys = [Line2D([], [], **_series_style(number)) for number in range(len(models))]
+    figure.legend(keys, list(map(_literal, models)), loc="outside upper center", ncols=4, frameon=False)
+    return figure
 
 
-def _literal(text: str) -> str:
+def _mark(axes: Axes, words: str, empty: bool) -> None:
+    axes.text(0.5, 0.5, words, transform=axes.transAxes, ha="center", color=_GREY)
+    if empty:
+        axes.set_xticks([])
+
+
+def _series_style(number: int, **changes: Any) -> dict[str, Any]:
+    return {
+        "color": f"C{number % 10}",
+        "marker": _MARKERS[number % len(_MARKERS)],
+        "linestyle": "none",
+    } | changes
+
+
+def _literal(text: str, width: int = 40) -> str:
     """Keeps a user's name from being read as a formula."""
-    return textwrap.fill(text, 40).replace("$", r"\$")
+    return textwrap.fill(text, width).replace("$", r"\$")
 
 
 def _style(axes: Axes) -> None:

@@ -13,9 +13,12 @@ from typing import Any
 from jostle.engine.errors import InputError, first_line
 
 MANIFEST, PROGRESS, STATE = "result.json", "progress", "progress/state.safetensors"
-# These files name the others, so they are sent last. No other file changes, but for the report.
+# These files name the others, so they are sent last. No other file changes, but for the report and annexes.
 _INDEXES = (STATE, MANIFEST)
-_OURS = re.compile(r"result\.json|report\.\w+|(report_images|progress|arrays-[0-9a-f]{8})(/\w[\w.-]*)+")
+_OURS = re.compile(
+    r"(result|shift)\.json|report\.\w+|certificate-\w+\.safetensors|"
+    r"(report_images|progress|arrays-[0-9a-f]{8})(/\w[\w.-]*)+"
+)
 
 
 @dataclasses.dataclass

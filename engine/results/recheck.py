@@ -52,7 +52,8 @@ def _claims(result: Result, verifier: Verifier, index: np.ndarray) -> Iterator[t
     correct = np.array([verdict.correct for verdict in clean])
     yield "the clean prediction is not the recorded one", np.abs(correct - verdicts.clean[index]) <= tolerance
     for level, eps in enumerate(result.eps):
-        judged = verifier.judge(index, result.adversarial(eps, index), "score", draws)
+        poses = None if verdicts.pose is None else verdicts.pose[index, level]
+        judged = verifier.judge(index, result.adversarial(eps, index), "score", draws, poses)
         distance, wrong = np.array([(verdict.distance, verdict.wrong) for verdict in judged]).T
         status, credit = result.status(eps)[index], verdicts.credit[index, level]
         at = f"at eps {format_epsilon(eps)}"

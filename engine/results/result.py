@@ -14,7 +14,7 @@ from jostle.engine.epsilons import Radius, format_epsilon, parse_number
 from jostle.engine.errors import InputError
 from jostle.engine.findings import Finding
 from jostle.engine.results.shelf import Shelf
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Spatial, Threat, UniversalPatch
 
 
 class Status(enum.StrEnum):
@@ -81,6 +81,7 @@ class Verdicts:
         doubt: The radius from which the example is inconclusive unless broken; infinite if there is none.
         broken_by: An index into `Result.attacks`, or -1.
         broken_after: The passes spent when the break came, or -1.
+        pose: Under `Spatial` or `UniversalPatch`, the three numbers that made each stored input.
     """
 
     status: np.ndarray
@@ -94,6 +95,7 @@ class Verdicts:
     doubt: np.ndarray
     broken_by: np.ndarray
     broken_after: np.ndarray
+    pose: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Baselines:
         latency: Likewise, in seconds per example.
         undefended: The undefended model under the same attack.
         non_adaptive: The defended model under plain PGD, or under the attack that was named if not auto.
+            None under auto where the threat is no ball.
         adaptive: The defended model under auto; None if that was not run.
         passes: What the extra attacks cost.
     """
@@ -112,7 +115,7 @@ class Baselines:
     clean_accuracy: Sequence[float]
     latency: Sequence[float]
     undefended: Sequence[float]
-    non_adaptive: Sequence[float]
+    non_adaptive: Sequence[float] | None
     adaptive: Sequence[float] | None
     passes: int
 
@@ -207,18 +210,34 @@ class Result:
             x[row] = x_adv
         return x
 
+    def poses(self, eps: Radius | None = None) -> np.ndarray:
+        """Returns how each adversarial input was made, and NaN where none was found.
+
+        Under `Spatial` a row is the angle in degrees, anticlockwise, and the shift down and to the right in
+        pixels. Under `UniversalPatch` it is the patch's top row and left column.
+        """
+        if not isinstance(threat := self.threat, Spatial | UniversalPatch):
+            raise InputError(f"the inputs of {threat.name} have no poses")
+        level, stored = self.level(eps), self.verdicts.pose
+        poses = (
+            np.full((len(self.data), 3), np.nan) if stored is None else stored[:, level].astype(np.float64)
+        )
+        return poses * threat.limits if isinstance(threat, Spatial) else poses[:, :2]
+
     @property
     def distances(self) -> np.ndarray:
         """The distance of each example's nearest verified break: 0 if misclassified, infinite if none.
 
-        These are upper bounds on the true distances, and near them only if the attack was FMN.
+        These are upper bounds on the true distances, and near them only if the attack looked for them.
         """
         return self.verdicts.distance
 
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns 0 and every radius at which robust accuracy falls, and the accuracy from each on."""
         if not self.has_curve:
-            raise InputError("a whole curve needs minimal distances; evaluate with the attack fmn")
+            raise InputError(
+                "a whole curve needs minimal distances; evaluate with fmn, sigma-zero or label-only"
+            )
         # An example that was never broken had nothing to go on, since a large enough radius breaks any.
         distances = np.sort(
             np.minimum(np.where(np.isfinite(self.distances), self.distances, 0), self.verdicts.doubt)
@@ -228,7 +247,7 @@ class Result:
 
     @property
     def has_curve(self) -> bool:
-        return "FMN" in self.attacks
+        return not {"FMN", "SigmaZero", "LabelOnly"}.isdisjoint(self.attacks)
 
     def accuracy_by_passes(self, eps: Radius | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns passes spent, from 0 to the whole cost, and the share of examples unbroken after each."""

@@ -29,7 +29,7 @@ from jostle.engine.results.result import Baselines, Cost, Result, Verdicts
 from jostle.engine.results.shelf import Shelf, ShelvedArray
 from jostle.engine.threats import THREATS
 
-FORMAT, VERSION = "jostle result", 2
+FORMAT, VERSION = "jostle result", 3
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{8}")
 # Marks arrays that no manifest names: those of an unfinished result, or of one that has been replaced.
 _UNNAMED = ".unnamed"
@@ -68,7 +68,7 @@ def commit(result: Result, arrays: Path) -> None:
     clean.flush()
     lower, upper = threat.bounds or (None, None)
     columns = {"labels": data.labels, "ids": data.ids, "targets": data.targets, **vars(result.verdicts)}
-    columns |= {"lower": lower, "upper": upper, "mask": threat.mask}
+    columns |= {"lower": lower, "upper": upper, "mask": threat.mask, "content": vars(threat).get("content")}
     present = {name: np.array(column, order="C") for name, column in columns.items() if column is not None}
     write_atomically(arrays / "examples.safetensors", safetensors.numpy.save(present))
 
@@ -150,12 +150,17 @@ def _assemble(content: dict[str, Any], arrays: Path) -> Result:
     bounds = (columns["lower"], columns["upper"]) if "lower" in columns else None
     clean = ShelvedArray(shelf("clean"), len(columns["labels"]))
     inputs = Inputs(clean, clean.shape[1:], bounds=bounds)
-    verdicts = Verdicts(**{field.name: columns[field.name] for field in dataclasses.fields(Verdicts)})
+    verdicts = Verdicts(
+        **{field.name: columns[field.name] for field in dataclasses.fields(Verdicts) if field.name in columns}
+    )
     if verdicts.status.shape != (len(inputs), len(settings["eps"])):
         raise ValueError("the verdicts do not fit the examples and epsilons")
+    kind = {each.__name__: each for each in THREATS.values()}[settings["threat"]["norm"]]
+    given = {name: settings["threat"][name] for name in kind.settings}
+    given |= {name: columns[name] for name in columns.keys() & {"content"}}
     return Result(
         eps=tuple(settings["eps"]),
-        threat=THREATS[settings["threat"]["norm"].lower()](bounds, columns.get("mask")),
+        threat=kind(bounds, columns.get("mask"), **given),
         settings=settings,
         attacks=tuple(content["attacks"]),
         outlook=content["outlook"] and tuple(content["outlook"]),

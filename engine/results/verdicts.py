@@ -50,6 +50,7 @@ def conclude(
         doubt=doubt,
         broken_by=ledger.broken_by,
         broken_after=ledger.broken_after,
+        pose=ledger.pose,
     )
     return verdicts, list(noticed)
 

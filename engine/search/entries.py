@@ -26,13 +26,14 @@ class Entry(NamedTuple):
 def pack(entries: Sequence[Entry]) -> bytes:
     """Returns a safetensors file, which `docs/formats.md` describes."""
     names = list(dict.fromkeys(entry.ticket.attack for entry in entries))
-    runs, results, verdicts, inputs = [], [], [], []
+    runs, results, verdicts, inputs, poses = [], [], [], [], []
     for _, ticket, outcome, passes in entries:
         found, best = outcome.candidates, [] if outcome.best_x is None else [outcome.best_x]
         about = (ticket.example, ticket.eps, ticket.reach, names.index(ticket.attack), ticket.uses_gradient)
         runs.append((*about, ticket.restart, passes, len(found), len(best)))
         results.append((*outcome[1:6], outcome.slope))
         verdicts += [candidate.verdict for candidate in found]
+        poses += [candidate.pose for candidate in found if candidate.pose is not None]
         inputs += [*(candidate.x_adv for candidate in found), *best]
     arrays: Arrays = {
         "addresses": np.array([entry.address for entry in entries], np.uint64),
@@ -42,6 +43,8 @@ def pack(entries: Sequence[Entry]) -> bytes:
         "verdicts": np.array(verdicts, np.float64).reshape(-1, len(Verdict._fields)),
         "inputs": np.array(inputs, np.float32),
     }
+    if poses:
+        arrays["poses"] = np.array(poses, np.float32)
     return bytes(safetensors.numpy.save(arrays))
 
 
@@ -75,8 +78,10 @@ class Packed:
         name = arrays["attacks"].tobytes().decode().split("\0")[int(attack)]
         start = candidates_before + points_before
         inputs = iter(self.read(start, start + found + best) if found + best else ())
-        verdicts = unpack_verdicts(arrays["verdicts"][candidates_before : candidates_before + found])
-        candidates = list(map(Candidate, itertools.islice(inputs, found), verdicts))
+        rows = slice(candidates_before, candidates_before + found)
+        poses = arrays["poses"][rows] if "poses" in arrays else [None] * found
+        verdicts = unpack_verdicts(arrays["verdicts"][rows])
+        candidates = list(map(Candidate, itertools.islice(inputs, found), verdicts, poses))
         queries, margin, informed, doubt, bad, slope = arrays["results"][row].tolist()
         outcome = Outcome(
             candidates, int(queries), margin, bool(informed), doubt, int(bad), next(inputs, None), slope

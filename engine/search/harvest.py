@@ -25,17 +25,22 @@ def harvest(stream: Stream, record: Record, verifier: Verifier, stochastic: bool
         allowed = [found for found in allowed if found.verdict.distance <= ticket.reach]
         accepted = [found for found in allowed if stochastic or found.verdict.wrong]
         stream.rejected[slot] = bool(offered) and not accepted
-        if record.finished[slot] or any(found.verdict.distance <= ticket.eps for found in accepted):
-            # A NaN in the true model, or a candidate outside the threat set, leaves the example in doubt.
-            outcomes[slot] = Outcome(
-                accepted,
-                queries=int(record.queries[slot]),
-                margin=float(record.margin[slot]),
-                informed=bool(record.informed[slot]),
-                doubt=float(record.doubt[slot]) if len(allowed) == len(offered) else ticket.eps,
-                bad_gradients=int(record.bad_gradients[slot]),
-                slope=float(record.slope[slot]),
-            )
+        # A NaN in the true model, or a candidate outside the threat set, leaves the example in doubt.
+        doubt = float(record.doubt[slot]) if len(allowed) == len(offered) else ticket.eps
+        if allowed and not accepted and stream.pool.kernel.leaves_ball:
+            # So does a nearest break that was only a tie, since the run's other breaks were not kept.
+            doubt = min(doubt, allowed[0].verdict.distance)
+        outcome = Outcome(
+            accepted,
+            queries=int(record.queries[slot]),
+            margin=float(record.margin[slot]),
+            informed=bool(record.informed[slot]),
+            doubt=doubt,
+            bad_gradients=int(record.bad_gradients[slot]),
+            slope=float(record.slope[slot]),
+        )
+        if record.finished[slot] or ticket.is_broken_by(outcome):
+            outcomes[slot] = outcome
     if watched := [slot for slot, outcome in outcomes.items() if stream.held(slot).wants_point(outcome)]:
         for slot, x in zip(watched, stream.best(watched), strict=True):
             outcomes[slot] = outcomes[slot]._replace(best_x=x.copy())
@@ -48,13 +53,15 @@ def _offers(
     slots = [slot for slot in stopped if stochastic or record.promising[slot]]
     if not slots:
         return {}
-    x_adv = stream.best(slots)
+    x_adv, poses = stream.best(slots), stream.poses(slots, with_last=stochastic)
     if stochastic:
         # The best iterate may only have been lucky in its draws, so the last one competes with it.
         slots, x_adv = slots * 2, np.concatenate([x_adv, stream.last(slots)])
     examples = np.array([stream.held(slot).example for slot in slots])
-    verdicts = verifier.judge(examples, x_adv, "select", SELECTION_DRAWS if stochastic else 1)
+    verdicts = verifier.judge(examples, x_adv, "select", SELECTION_DRAWS if stochastic else 1, poses)
     offers: dict[int, list[Candidate]] = {}
-    for slot, x, verdict in zip(slots, x_adv, verdicts, strict=True):
-        offers.setdefault(slot, []).append(Candidate(x.copy(), verdict))
+    for row, (slot, x, verdict) in enumerate(zip(slots, x_adv, verdicts, strict=True)):
+        offers.setdefault(slot, []).append(
+            Candidate(x.copy(), verdict, None if poses is None else poses[row])
+        )
     return offers

@@ -25,6 +25,7 @@ _TYPICAL_SPREAD = 2.0
 class Candidate(NamedTuple):
     x_adv: np.ndarray
     verdict: Verdict
+    pose: np.ndarray | None = None
 
 
 class Outcome(NamedTuple):
@@ -103,6 +104,7 @@ class Ledger:
         queries: How many were made, per example and epsilon.
         margin: The best lead of the goal that a run has seen, per example and epsilon.
         prediction: The class given to each input on the shelf, or else to the clean one, likewise.
+        pose: Under a posed threat, that of each input on the shelf, likewise.
         doubt: The smallest radius within which the model gave NaN.
         broken_by: Per example and epsilon, an index into `attacks`, or -1.
         broken_after: Per example and epsilon, the passes spent when the break came, or -1.
@@ -147,6 +149,7 @@ class Ledger:
         )
         self.broken_restart = np.full(self.shape, -1, np.int64)
         self.outlook: np.ndarray | None = None
+        self.pose: np.ndarray | None = None
         self.attacks: list[str] = []
         self.bad_gradients = 0
         self.recorder: Callable[[Ticket, Outcome, int], None] | None = None
@@ -236,17 +239,17 @@ class Ledger:
         level = int(np.searchsorted(self.eps, ticket.eps))
         self.queries[example, level] += outcome.queries
         self.margin[example, level:] = np.maximum(self.margin[example, level:], outcome.margin)
-        kept = [found for found in outcome.candidates if self._keep(ticket, level, *found, passes)]
+        kept = [found for found in outcome.candidates if self._keep(ticket, level, found, passes)]
         if self.recorder is not None:
             self.recorder(ticket, outcome if ticket.listener else outcome._replace(candidates=kept), passes)
 
-    def _keep(self, ticket: Ticket, lowest: int, x_adv: np.ndarray, verdict: Verdict, passes: int) -> bool:
+    def _keep(self, ticket: Ticket, lowest: int, found: Candidate, passes: int) -> bool:
         """Puts a candidate on the shelf wherever it is the best so far. Returns whether it mattered."""
-        example = ticket.example
+        example, (x_adv, verdict, _) = ticket.example, found
         if not self.stochastic:
             if nearer := verdict.distance < self.distance[example]:
                 self.shelf.put((example, 0), x_adv)
-                self.prediction[example, np.array(self.eps) >= verdict.distance] = verdict.prediction
+                self._describe(example, np.array(self.eps) >= verdict.distance, found)
                 self._record_break(ticket, verdict.distance, passes)
             return bool(nearer)
         score = (verdict.wrong, verdict.margin)
@@ -254,11 +257,19 @@ class Ledger:
             level for level in range(lowest, len(self.eps)) if score > tuple(self._chosen[example, level])
         ]
         for level in levels:
-            self._chosen[example, level], self.prediction[example, level] = score, verdict.prediction
+            self._chosen[example, level] = score
+            self._describe(example, level, found)
             self.shelf.put((example, level), x_adv)
         if verdict.wrong == 1:
             self._record_break(ticket, ticket.eps, passes)
         return bool(levels) or verdict.wrong == 1
+
+    def _describe(self, example: int, levels: Any, found: Candidate) -> None:
+        self.prediction[example, levels] = found.verdict.prediction
+        if found.pose is not None:
+            if self.pose is None:
+                self.pose = np.full((*self.shape, len(found.pose)), np.nan, np.float32)
+            self.pose[example, levels] = found.pose
 
     def _record_break(self, ticket: Ticket, distance: float, passes: int) -> None:
         example = ticket.example

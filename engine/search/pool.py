@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jostle.engine import losses
-from jostle.engine.attacks.base import Kernel, Reply, Task
+from jostle.engine.attacks.base import Kernel, Reply, Suited, Task
 from jostle.engine.classifier import Outputs
 from jostle.engine.search.generator import kernel_key
 from jostle.engine.search.layout import Layout
@@ -64,6 +64,7 @@ class Record(NamedTuple):
 class Lane(NamedTuple):
     state: Any
     best_x: Array
+    best_pose: Array | None
     last_loss: Array
     record: Record
 
@@ -153,7 +154,7 @@ class Pool:
         )
         return lanes, steps[None]
 
-    def _step(self, weights: list[Any], threat: Threat, controls: Controls, tasks: Task, lanes: Lane) -> Lane:
+    def _step(self, weights: list[Any], threat: Suited, controls: Controls, tasks: Task, lanes: Lane) -> Lane:
         index = lanes.record.queries
         model_keys = jax.vmap(_with_key)(tasks, 2 * index + 1).key
         run_keys = jax.vmap(_with_key, in_axes=(0, None))(tasks, _RUN_KEY).key
@@ -163,7 +164,8 @@ class Pool:
         )
 
         def near(keys: Array) -> Array:
-            return jax.vmap(threat.sample)(keys, lanes.state.x, self._oracle.lens.blur * tasks.eps)
+            points: Array = jax.vmap(threat.sample)(keys, lanes.state.x, self._oracle.lens.blur * tasks.eps)
+            return points
 
         answer = self._oracle.ask(
             weights, lanes.state.x, model_keys, controls.draws, score, self.kernel.uses_gradient, near
@@ -171,7 +173,7 @@ class Pool:
         slope = jnp.zeros_like(tasks.eps)
         if answer.gradient is None:
             gradient, bad = jnp.zeros_like(tasks.x), jnp.zeros_like(index)
-            informed = (index > 0) & (answer.loss != lanes.last_loss)
+            informed = (index > 0) & (answer.loss != lanes.last_loss) | (not self.kernel.needs_signal)
         else:
             gradient, bad = repair(jax.vmap(threat.free)(answer.gradient))
             # A sum per lane costs a small model a tenth of its time.
@@ -199,7 +201,7 @@ class Pool:
                 aimed_at = losses.with_acceptance(outputs.logits, task.goal, weight * acceptance, task.scale)
         return logits, self.kernel.loss(task, state, number, aimed_at, outputs.aux)
 
-    def _digest(self, threat: Threat, controls: Controls, task: Task, lane: Lane, answer: Answer) -> Lane:
+    def _digest(self, threat: Suited, controls: Controls, task: Task, lane: Lane, answer: Answer) -> Lane:
         """Tells one lane's kernel the answer to its query, and keeps the best iterate."""
         assert answer.gradient is not None
         record, x_adv = lane.record, lane.state.x
@@ -230,7 +232,12 @@ class Pool:
             margin=jnp.where(inside, jnp.maximum(margin, record.margin), record.margin),
             doubt=jnp.where(finite, record.doubt, jnp.fmin(radius, record.doubt)),
         )
-        return Lane(state, jnp.where(better, x_adv, lane.best_x), answer.loss, record)
+        best_x, best_pose = jax.tree.map(
+            functools.partial(jnp.where, better),
+            (x_adv, self.kernel.pose(lane.state)),
+            (lane.best_x, lane.best_pose),
+        )
+        return Lane(state, best_x, best_pose, answer.loss, record)
 
 
 def _mesh(layout: Layout) -> Mesh:
@@ -273,7 +280,8 @@ def _start(kernel: Kernel[Any], classes: int, threat: Threat, tasks: Task) -> La
     def one(task: Task) -> Lane:
         no, zero, infinity = jnp.zeros((), bool), jnp.zeros((), jnp.int32), jnp.float32(jnp.inf)
         record = Record(zero, no, no, no, -infinity, -infinity, no, jnp.float32(0), infinity, zero)
-        return Lane(kernel.init(threat, _with_key(task, 0), classes), task.x, infinity, record)
+        state = kernel.init(threat, _with_key(task, 0), classes)
+        return Lane(state, task.x, kernel.pose(state), infinity, record)
 
     return jax.vmap(one)(tasks)
 

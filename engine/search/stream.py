@@ -114,6 +114,13 @@ class Stream:
         """Returns the point at which each lane stands."""
         return np.array(self._lanes.state.x)[list(slots)]
 
+    def poses(self, slots: Sequence[int], with_last: bool) -> np.ndarray | None:
+        """Returns the poses of the best iterates, and then of the `last` ones, if the kernel has any."""
+        if self._lanes.best_pose is None:
+            return None
+        both = [self._lanes.best_pose, self.pool.kernel.pose(self._lanes.state)]
+        return np.concatenate([np.array(poses)[list(slots)] for poses in both[: 1 + with_last]])
+
 
 def blank_tasks(size: int, shape: tuple[int, ...]) -> Task:
     """Returns host arrays for `size` tasks on examples of `shape`."""

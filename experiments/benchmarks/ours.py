@@ -14,7 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jostle.engine.attacks.label_only import LabelOnly
 from jostle.engine.attacks.pgd import PGD
+from jostle.engine.attacks.sigma_zero import SigmaZero
 from jostle.engine.classifier import Classifier
 from jostle.engine.evaluate import evaluate
 from jostle.engine.results.result import Result, Status
@@ -113,11 +115,19 @@ def _strength(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarra
     return {"robust": np.flatnonzero(unbroken).tolist(), "passes": result.cost.passes}
 
 
+def _distances(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
+    queries, runs = job["queries"], 1 + SigmaZero.targets
+    result = run(x=x, y=y, attack=SigmaZero(queries // runs) if job["norm"] == "l0" else LabelOnly(queries))
+    return {"distances": result.distances.tolist(), "queries": queries}
+
+
 def main(job: Job) -> Job:
     x, y, _ = sources.examples_from(job["data"])
     model, threat = loading.model_from(job["model"]), THREATS[job["norm"]](job["bounds"])
     run = functools.partial(evaluate, model, threat=threat, eps=job["eps"], seed=job["seed"])
-    measure = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength}[job["measure"]]
+    measure = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength, "distances": _distances}[
+        job["measure"]
+    ]
     machine = f"{jax.devices()[0].device_kind}; {os.cpu_count()} {platform.machine()} cores"
     return measure(model, run, job, x, y) | {"machine": machine, "device": jax.devices()[0].device_kind}
 

@@ -4,6 +4,7 @@ It imports nothing of jostle or JAX, whose threads would slow PyTorch down, and 
 function itself, or builds its own module from a converted model's folder.
 """
 
+import contextlib
 import functools
 import importlib.util
 import json
@@ -46,13 +47,16 @@ class Twin(nn.Module):
 
     def _convnet(self, x: Tensor) -> Tensor:
         config = self.stored["config"]
+        activate = getattr(functional, config.get("activation", "relu"))
         for number, (_, _, stride, padding, pool) in enumerate(config["stages"]):
             kernel, bias = self._take(f"convs.{number}", "kernel", "bias")
-            x = functional.conv2d(x, kernel, bias, stride, padding).relu()
+            x = activate(functional.conv2d(x, kernel, bias, stride, padding))
             x = functional.max_pool2d(x, pool) if pool > 1 else x
         x = x.permute(0, 2, 3, 1).flatten(1)
         for number in range(len(config["widths"])):
-            x = functional.linear(x.relu() if number else x, *self._take(f"dense.{number}", "kernel", "bias"))
+            x = functional.linear(
+                activate(x) if number else x, *self._take(f"dense.{number}", "kernel", "bias")
+            )
         return x
 
     def _resnet(self, x: Tensor) -> Tensor:
@@ -119,11 +123,15 @@ def _foolbox(model: Counted, job: Job, eps: float) -> BatchAttack:
     return lambda x, y: attack(wrapped, x, y, epsilons=eps)[1]
 
 
-def _adv_lib(model: Counted, job: Job, eps: float) -> BatchAttack:
-    # It imports these for plots and perceptual distances, which its PGD does not use.
+def _mock_extras() -> None:
+    """adv-lib imports these for plots and perceptual distances, which the attacks here do not use."""
     for name in ("visdom", "torchvision"):
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             sys.modules[name] = mock.MagicMock()
+
+
+def _adv_lib(model: Counted, job: Job, eps: float) -> BatchAttack:
+    _mock_extras()
     from adv_lib.attacks import pgd_linf
 
     return functools.partial(
@@ -239,6 +247,59 @@ def _strength(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
     return {"robust": robust.nonzero().ravel().tolist(), "passes": model.forwards + model.backwards}
 
 
+class _OutOfQueries(Exception):
+    pass
+
+
+class _Nearest(nn.Module):
+    """Notes the nearest adversarial query of each example, and stops an attack when its queries run out.
+
+    So a peer gets credit for every point that it tried, as jostle does, and for exactly as many.
+    """
+
+    def __init__(self, model: nn.Module, job: Job, x: Tensor, y: Tensor) -> None:
+        super().__init__()
+        self.model, self.x, self.y, self.left = model, x, y, job["queries"]
+        self.order = {"l0": 0, "l2": 2, "linf": torch.inf}[job["norm"]]
+        self.distances = torch.where(model(x).argmax(1) == y, torch.inf, 0.0)
+
+    def forward(self, x_adv: Tensor) -> Tensor:
+        if not self.left:
+            raise _OutOfQueries
+        logits: Tensor = self.model(x_adv)
+        self.left -= 1
+        change = (x_adv.detach() - self.x).abs()
+        sizes = (change.amax(1) if self.order == 0 else change).flatten(1).norm(self.order, dim=1)
+        valid = (logits.argmax(1) != self.y) & ((x_adv - 0.5).abs().flatten(1).amax(1) <= 0.5 + 1e-6)
+        self.distances = torch.where(valid, torch.minimum(sizes, self.distances), self.distances)
+        return logits
+
+
+def _distances(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
+    """Runs a minimum-norm attack. One that needs a start gets the nearest example of another class."""
+    _mock_extras()
+    import foolbox
+    from adv_lib import attacks as adv_lib
+
+    watched, queries, attacks = _Nearest(model, job, x, y).eval(), job["queries"], foolbox.attacks
+    wrapped = foolbox.PyTorchModel(watched, bounds=(0, 1), device=job["device"])
+    apart = torch.cdist(x.flatten(1), x.flatten(1)).masked_fill(model(x).argmax(1) == y[:, None], torch.inf)
+    start = {"starting_points": x[apart.argmin(1)]}
+    runs: dict[str, Callable[[], Any]] = {
+        "sigma-zero": lambda: adv_lib.sigma_zero(watched, x, y, queries),
+        "FMN": lambda: adv_lib.fmn(watched, x, y, norm=0, steps=queries),
+        "PDPGD": lambda: adv_lib.pdpgd(watched, x, y, norm=0, num_steps=queries),
+        "L0FMN": lambda: attacks.L0FMNAttack(steps=queries, max_stepsize=10.0).run(wrapped, x, y),
+        "HopSkipJump": lambda: attacks.HopSkipJumpAttack(steps=queries, constraint=job["norm"]).run(
+            wrapped, x, y, **start
+        ),
+        "Boundary": lambda: attacks.BoundaryAttack(steps=queries).run(wrapped, x, y, **start),
+    }
+    with contextlib.suppress(_OutOfQueries):
+        runs[job["attack"]]()
+    return {"distances": watched.distances.tolist(), "queries": queries - watched.left}
+
+
 def main(job: Job) -> Job:
     torch.manual_seed(job["seed"])
     job["device"] = "cuda" if torch.cuda.is_available() else "cpu"
@@ -246,7 +307,9 @@ def main(job: Job) -> Job:
     model = Counted(_load(job["twin"])).eval().requires_grad_(False).to(job["device"])
     with np.load(job["data"]) as data:
         x, y = torch.from_numpy(data["x"]).permute(0, 3, 1, 2), torch.from_numpy(data["y"]).long()
-    measure = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength}[job["measure"]]
+    measure = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength, "distances": _distances}[
+        job["measure"]
+    ]
     device = torch.cuda.get_device_name() if job["device"] == "cuda" else "cpu"
     return measure(model, job, x.contiguous().to(job["device"]), y.to(job["device"])) | {"device": device}
 

@@ -24,7 +24,7 @@ from jostle.experiments.datasets import (
     prepared,
     tables,
 )
-from jostle.experiments.datasets.base import Hints, Source, open_unzipped
+from jostle.experiments.datasets.base import Hints, Source, UnusedHint, open_unzipped
 from jostle.experiments.datasets.pictures import Pictures
 
 _TAR_MARK = slice(257, 262)
@@ -80,7 +80,7 @@ class Selection:
                     f"but have shapes {x.shape} and {y.shape}"
                 )
             if self._framing != Framing():
-                raise InputError(f"--image_shape, --crop_share and --interpolation do not apply to {spec}")
+                raise UnusedHint(f"--image_shape, --crop_share and --interpolation do not apply to {spec}")
         start, stop = int(ends[1] or 0), int(ends[2] or len(y))
         if not start < stop <= len(y):
             raise InputError(f"--examples={span} does not pick from the {len(y)} examples in {spec}")
@@ -121,7 +121,7 @@ class Selection:
                     f"--target={without_class} leaves nothing to attack: it is every example's label"
                 )
         if not isinstance(source.x, Pictures):
-            return Examples(_take(source.x, index), y[index], index)
+            return Examples(take(source.x, index), y[index], index)
         shape = shape or self.shapes()[0]
         self.resizing = self._resizing(model, shape)
         self.notes.append(pictures.describe(shape, self.resizing))
@@ -195,7 +195,7 @@ def _image_size(model: Classifier | None) -> tuple[int, ...] | None:
     return shape if len(shape) == 2 else None
 
 
-def _take(x: np.ndarray, index: np.ndarray) -> Any:
+def take(x: np.ndarray, index: np.ndarray) -> Any:
     """Picks rows, and leaves those of a memory map on the disk."""
     if index[-1] - index[0] == len(index) - 1:
         return x[index[0] : index[-1] + 1]

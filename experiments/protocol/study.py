@@ -14,10 +14,9 @@ from jostle.engine.classifier import Classifier
 from jostle.engine.data import Dataset, Inputs
 from jostle.engine.epsilons import parse_epsilons
 from jostle.engine.errors import InputError
-from jostle.engine.threats import Threat
 from jostle.experiments import arguments, loading, options
 from jostle.experiments.datasets import hemisphere, sources
-from jostle.experiments.datasets.base import Hints, UnusedHint
+from jostle.experiments.datasets.base import UnusedHint
 from jostle.experiments.protocol.scoring import Exam
 from jostle.experiments.protocol.settings import Settings
 from jostle.models.store import StoredModel
@@ -38,14 +37,10 @@ class Study:
         exam: How checkpoints are scored.
     """
 
-    def __init__(self, values: flags.FlagValues, **changes: str | None) -> None:
+    def __init__(self, values: flags.FlagValues, **changes: Any) -> None:
         """`changes` stand in for flags that say how to read the data."""
-        given = {
-            field.name: values[field.name].value
-            for field in dataclasses.fields(Hints)
-            if field.name != "split"
-        }
-        self._values, self._hints, self._lock = values, Hints(**given | changes), threading.Lock()
+        self._values, self._lock = values, threading.Lock()
+        self._hints = dataclasses.replace(arguments.hints(values), **changes)
         if values.test_data == values.data:
             raise InputError(
                 "--test_data names the training data; leave it out to use that data's test split"
@@ -55,7 +50,7 @@ class Study:
         self._test = self._test_selection()
         self._shape = _model_shape(self._test.shapes()[0])
         self.settings = Settings(values, self._shape, made)
-        self._threat: Threat = options.threat_from(values)
+        self._threat = options.threat_from(values)
         self._threat.bind(self._shape, parse_epsilons([self.settings.eps, self.settings.train_eps]))
 
     @functools.cached_property
@@ -79,7 +74,8 @@ class Study:
             raise InputError(f"the labels must be class numbers below {_MOST_CLASSES:,}")
         classes = labels.shape[1] if labels.shape[1] > 1 else max(int(labels.max()) + 1, 2)
         stand_in = Classifier(lambda _, x: jnp.zeros((len(x), classes)), input_shape=self._shape)
-        data, threat = preflight.prepare_data(stand_in, x, y, self._threat, (), None, None)
+        data, _ = preflight.prepare_data(stand_in, x, y, self._threat, (), None, None)
+        threat = self._threat.bind(self._shape)
         self.exam.check(stand_in, data)
         family, config = architectures.design(self.settings["network"], self._shape, classes)
         blank = StoredModel(family, config, {})
@@ -120,8 +116,8 @@ class Study:
         print(f"tangents: {estimator.latent} dimensions, from an autoencoder that explains {explained:.1%}")
         return tangents
 
-    def _open(self, spec: str, span: str = ":", **changes: str | None) -> sources.Selection:
-        hints = dataclasses.replace(self._hints, **changes)  # type: ignore[arg-type]
+    def _open(self, spec: str, span: str = ":", **changes: Any) -> sources.Selection:
+        hints = dataclasses.replace(self._hints, **changes)
         return sources.Selection(spec, span, hints, arguments.framing(self._values))
 
     def _test_selection(self, span: str = ":") -> sources.Selection:

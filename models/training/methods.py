@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from jostle.engine.perturb import perturb
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 from jostle.models.training.recipe import Recipe
 from jostle.models.training.tangents import Tangents
 
@@ -39,7 +39,7 @@ def prepare(
     network: Network,
     x: Array,
     y: Array,
-    threat: Threat,
+    threat: Ball,
     eps: Array,
     key: Array,
     tangents: Tangents | None,

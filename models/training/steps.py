@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jostle.engine.perturb import perturb
 from jostle.engine.search.generator import kernel_key
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 from jostle.models.networks.catalogue import FAMILIES
 from jostle.models.store import StoredModel
 from jostle.models.training import methods
@@ -71,9 +71,15 @@ class Steps:
         return module
 
     def _start(self, key_data: Array) -> State:
-        _, params, statistics = nnx.split(self._build(kernel_key(key_data)), nnx.Param, ...)
-        named = _by_path(params)
-        return State(named, _by_path(statistics), self._optimiser.init(named), jnp.int32(0), jnp.float32(0))
+        module = self._build(kernel_key(key_data))
+        named = _by_path(nnx.state(module, nnx.Param))
+        return State(
+            named,
+            _by_path(nnx.state(module, nnx.Not(nnx.Param))),
+            self._optimiser.init(named),
+            jnp.int32(0),
+            jnp.float32(0),
+        )
 
     def _network(self, weights: Arrays, training: bool) -> tuple[Any, methods.Network]:
         graph, state = nnx.split(self._module)
@@ -84,7 +90,7 @@ class Steps:
         return module, lambda x: module(self._blank.normalise(x))
 
     def _update(
-        self, state: State, x: Array, y: Array, threat: Threat, tangents: Tangents | None, key_data: Array
+        self, state: State, x: Array, y: Array, threat: Ball, tangents: Tangents | None, key_data: Array
     ) -> State:
         recipe, key = self._recipe, jax.random.fold_in(kernel_key(key_data), state.update)
         augment_key, attack_key = jax.random.split(key)
@@ -103,7 +109,7 @@ class Steps:
         params = optax.apply_updates(state.params, change)
         return State(params, statistics, optimiser, state.update + 1, state.loss + loss)
 
-    def _judge(self, weights: Arrays, x: Array, y: Array, threat: Threat, key_data: Array) -> Array:
+    def _judge(self, weights: Arrays, x: Array, y: Array, threat: Ball, key_data: Array) -> Array:
         """Whether each example is right when clean, and also after the attack of the validation."""
         _, network = self._network(weights, training=False)
         clean = jnp.argmax(network(x), axis=1) == y

@@ -16,7 +16,7 @@ from jostle.engine.data import Dataset
 from jostle.engine.errors import InputError, require_count
 from jostle.engine.files import locked
 from jostle.engine.keys import derive_key
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 from jostle.models.store import StoredModel
 from jostle.models.training import folder as disk
 from jostle.models.training.folder import Epoch
@@ -42,7 +42,7 @@ class Problem:
 
     blank: StoredModel
     data: Dataset
-    threat: Threat
+    threat: Ball
     tangents: Callable[[], Tangents]
     description: dict[str, Any]
 

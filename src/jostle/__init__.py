@@ -6,11 +6,18 @@ from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.autoattack import AutoAttack
 from jostle.engine.attacks.fab import FAB
 from jostle.engine.attacks.fmn import FMN
+from jostle.engine.attacks.label_only import LabelOnly
+from jostle.engine.attacks.patch import PatchPGD, PatchSearch
 from jostle.engine.attacks.pgd import FGSM, ODI, PGD, MultiTargeted
 from jostle.engine.attacks.plain import PlainPGD
+from jostle.engine.attacks.poses import Grid, WorstOf
 from jostle.engine.attacks.random_search import RandomSearch
+from jostle.engine.attacks.sigma_zero import SigmaZero
+from jostle.engine.attacks.sparse import SparsePGD, SparseSearch
 from jostle.engine.attacks.spsa import SPSA
 from jostle.engine.attacks.square import Square
+from jostle.engine.certificates.certificate import Certificate, ContradictionError, load_certificate
+from jostle.engine.certificates.certify import certify
 from jostle.engine.classifier import Classifier
 from jostle.engine.diagnostics.convergence import check_convergence
 from jostle.engine.diagnostics.diagnose import Diagnosis, diagnose
@@ -22,7 +29,11 @@ from jostle.engine.job import Progress
 from jostle.engine.perturb import perturb
 from jostle.engine.results.result import Cost, Result, Status
 from jostle.engine.results.store import load_result
-from jostle.engine.threats import L1, L2, Linf, Threat
+from jostle.engine.shift.measure import measure_shift
+from jostle.engine.shift.record import Shift, load_shift
+from jostle.engine.threats import L0, L1, L2, Linf, Patch, Spatial, Threat, UniversalPatch
+from jostle.engine.union import Union, evaluate_union
+from jostle.engine.universal import train_patch
 from jostle.experiments.datasets.hemisphere import Hemisphere
 from jostle.models.defences.catalogue import defend
 from jostle.models.store import load_model, save_model
@@ -33,6 +44,7 @@ __all__ = [
     "FAB",
     "FGSM",
     "FMN",
+    "L0",
     "L1",
     "L2",
     "ODI",
@@ -40,31 +52,52 @@ __all__ = [
     "SPSA",
     "Auto",
     "AutoAttack",
+    "Certificate",
     "Classifier",
+    "ContradictionError",
     "Cost",
     "Diagnosis",
     "EvaluationWarning",
     "Finding",
+    "Grid",
     "Hemisphere",
     "InputError",
+    "LabelOnly",
     "Linf",
     "MultiTargeted",
+    "Patch",
+    "PatchPGD",
+    "PatchSearch",
     "PlainPGD",
     "Progress",
     "RandomSearch",
     "Result",
+    "Shift",
+    "SigmaZero",
+    "SparsePGD",
+    "SparseSearch",
+    "Spatial",
     "Square",
     "Status",
     "Threat",
+    "Union",
+    "UniversalPatch",
+    "WorstOf",
     "bpda",
+    "certify",
     "check_convergence",
     "check_monotonicity",
     "defend",
     "diagnose",
     "evaluate",
+    "evaluate_union",
     "from_torch",
+    "load_certificate",
     "load_model",
     "load_result",
+    "load_shift",
+    "measure_shift",
     "perturb",
     "save_model",
+    "train_patch",
 ]

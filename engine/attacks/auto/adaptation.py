@@ -20,7 +20,7 @@ from jostle.engine.attacks.auto.testimony import (
 from jostle.engine.attacks.base import Round
 from jostle.engine.keys import derive_key
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 _CONTROL_EXAMPLES = 32
 # A step of epsilon should gain at least this share of what the gradient promises.
@@ -41,7 +41,7 @@ class Adaptation:
         opened: How many examples survived the opening.
     """
 
-    def __init__(self, ledger: Ledger, threat: Threat, standings: Standings) -> None:
+    def __init__(self, ledger: Ledger, threat: Ball, standings: Standings) -> None:
         self._ledger, self._threat, self._standings = ledger, threat, standings
         self._untried = ledger.lenses.adaptive()
         self.lens = next(self._untried)

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jostle.engine.attacks.auto import schedules
 from jostle.engine.attacks.auto.planner import Planner
 from jostle.engine.attacks.auto.stochastic import StochasticPlanner, main_attack
 from jostle.engine.attacks.base import Attack, Round
 from jostle.engine.errors import InputError, require_positive
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball, Threat
 
 MAX_BUDGET = 10_000
 _TYPICAL_QUERIES = 250
@@ -27,6 +28,7 @@ class Auto(Attack):
     """
 
     budget: float = 1.0
+    threats = (Threat,)
 
     def __post_init__(self) -> None:
         require_positive("budget", self.budget)
@@ -36,11 +38,15 @@ class Auto(Attack):
             )
 
     def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+        if not isinstance(threat, Ball) or ledger.lenses.true.labels_only:
+            return schedules.rounds(ledger, threat, self.budget)
         if ledger.stochastic:
             return StochasticPlanner(ledger, threat).rounds(self.budget)
         return Planner(ledger, threat).rounds(self.budget)
 
     def expected_queries(self, ledger: Ledger, threat: Threat) -> float:
+        if not isinstance(threat, Ball) or ledger.lenses.true.labels_only:
+            return schedules.expected_queries(ledger, threat, self.budget)
         if ledger.stochastic:
             return main_attack(self.budget).expected_queries(ledger, threat)
         # The end is not known in advance, so stay ahead of what has been spent.

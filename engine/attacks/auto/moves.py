@@ -11,7 +11,7 @@ from jostle.engine.adaptive.lenses import Lens
 from jostle.engine.attacks import apgd, jitter, pgd, square
 from jostle.engine.attacks.base import Kernel
 from jostle.engine.losses import LOSSES
-from jostle.engine.threats import L1, Linf, Threat
+from jostle.engine.threats import L1, Ball, Linf
 
 _CROSS_ENTROPY, _MARGIN, _PROBABILITY_MARGIN = map(
     LOSSES.index, ("cross_entropy", "margin", "probability_margin")
@@ -68,7 +68,7 @@ CONTROL = Move("reversed PGD", _PGD, 11, [pgd.Knobs(_PROBABILITY_MARGIN, step_fr
 TRIAL = Move("trial PGD", _PGD, _GRADIENT_QUERIES, [pgd.Knobs(_PROBABILITY_MARGIN)])
 
 
-def gradient_moves(threat: Threat, lens: Lens) -> list[Move]:
+def gradient_moves(threat: Ball, lens: Lens) -> list[Move]:
     """The moves with one lens that compete for passes after the opening."""
     polish = [pgd.Knobs(_MARGIN, step_fraction=fraction, random_start=False) for fraction in (1, 2, 0.3)]
     untargeted = [pgd.Knobs(_CROSS_ENTROPY, tempered=True), pgd.Knobs(_PROBABILITY_MARGIN, odi_steps=3)]
@@ -85,7 +85,7 @@ def gradient_moves(threat: Threat, lens: Lens) -> list[Move]:
     return [move.through(lens) for move in moves]
 
 
-def square_moves(threat: Threat) -> list[Move]:
+def square_moves(threat: Ball) -> list[Move]:
     """Those that need no gradient: one that carries on, and one that starts afresh."""
     windows = ((0.1, 3), (0.01, 0), (0.1, 0.5), (0.003, 0))
     refine = [square.Knobs(area, pace, random_start=False) for area, pace in windows]

@@ -19,7 +19,7 @@ from jostle.engine.attacks.auto.standings import Standings, Work
 from jostle.engine.attacks.base import Round
 from jostle.engine.keys import derive_key
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 # At a budget of 1, a round is run if it promises a break for this many passes...
 _PASSES_PER_BREAK = 35_000
@@ -56,7 +56,7 @@ class _Proposal(NamedTuple):
 
 
 class Planner:
-    def __init__(self, ledger: Ledger, threat: Threat) -> None:
+    def __init__(self, ledger: Ledger, threat: Ball) -> None:
         self._ledger, self._threat, self._standings = ledger, threat, Standings(ledger)
         self._adaptation = Adaptation(ledger, threat, self._standings)
         # An example's first longer run gains far more than later ones do, so the two are judged apart.

@@ -21,7 +21,7 @@ from jostle.engine.attacks.pgd import PGD
 from jostle.engine.attacks.square import Square
 from jostle.engine.keys import derive_key
 from jostle.engine.search.ledger import Ledger, Outcome
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Ball
 
 _STEPS, _RESTARTS = 25, 4
 # Many steps on few draws settle the easy examples for a fraction of the cost (Gao et al., 2022).
@@ -41,7 +41,7 @@ def main_attack(budget: float) -> PGD:
 class StochasticPlanner:
     """Opens cheaply, chooses a lens on a sample of what is left, and gives the rest full restarts with it."""
 
-    def __init__(self, ledger: Ledger, threat: Threat) -> None:
+    def __init__(self, ledger: Ledger, threat: Ball) -> None:
         self._ledger, self._threat = ledger, threat
         self._untried = ledger.lenses.adaptive()
         self._lens = next(self._untried)

@@ -1,13 +1,9 @@
-"""Threat models: the set of inputs that an attacker may choose from, and its geometry.
-
-Every method takes one example, of any rank, and runs under `jit` and `vmap`.
-"""
+"""Linf, L2 and L1 balls, and their geometry."""
 
 import abc
-import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +12,7 @@ from jax import Array
 
 from jostle.engine.errors import InputError
 from jostle.engine.solvers import TINY, bisect, fill_level
+from jostle.engine.threats.base import Threat
 
 # Two float32 roundings: one in `x + delta`, one when the user's data became float32.
 _ROUNDING = 2.0**-23
@@ -25,61 +22,10 @@ _SUM_SLACK = 1 - 2.0**-18
 _FAR = 1e15
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Threat(abc.ABC):
-    """A ball around the clean input, cut by a box.
-
-    Attributes:
-        bounds: `(lower, upper)`, each a number or an array that broadcasts to one example, or None for
-            inputs with no limits.
-        mask: True where the attacker may change a feature. Broadcasts to one example.
-    """
-
-    bounds: tuple[Any, Any] | None = (0.0, 1.0)
-    mask: Any = None
+class Ball(Threat, abc.ABC):
+    """A norm ball around the clean input, cut by the box."""
 
     order: ClassVar[float]
-
-    def __init_subclass__(cls) -> None:
-        # Not register_dataclass: JAX takes two such classes with the same fields for equal, and may then
-        # run the program that it compiled for another norm.
-        jax.tree_util.register_pytree_node(
-            cls, lambda threat: ((threat.bounds, threat.mask), cls), lambda kind, leaves: kind(*leaves)
-        )
-
-    @property
-    def name(self) -> str:
-        return type(self).__name__
-
-    def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
-        """Checks the threat against the shape of an example, and returns it with NumPy arrays inside."""
-        bounds = mask = None
-        if self.bounds is not None:
-            if not np.iterable(self.bounds) or len(self.bounds) != 2:
-                raise InputError("bounds must be a pair (lower, upper), or None")
-            sides = zip(self.bounds, (-np.inf, np.inf), strict=True)
-            lower, upper = (_per_feature("bounds", no if side is None else side, shape) for side, no in sides)
-            if not np.all(lower <= upper):
-                raise InputError("every lower bound must be a number no greater than its upper bound")
-            bounds = (lower, upper)
-        if self.mask is not None:
-            mask = _per_feature("mask", self.mask, shape)
-            if not np.isin(mask, (0, 1)).all() or not mask.any():
-                raise InputError("mask must hold only 0 and 1, with 1 on at least one feature to attack")
-            mask = mask.astype(bool)
-        return dataclasses.replace(self, bounds=bounds, mask=mask)
-
-    def box(self, x: Array) -> tuple[Array, Array]:
-        """Returns the lowest and highest value of each feature. A masked feature has only its own."""
-        lower, upper = self.bounds or (-jnp.inf, jnp.inf)
-        lower, upper = jnp.full_like(x, lower), jnp.full_like(x, upper)
-        if self.mask is None:
-            return lower, upper
-        return jnp.where(self.mask, lower, x), jnp.where(self.mask, upper, x)
-
-    def free(self, vector: Array) -> Array:
-        """Zeroes the features that the attacker may not change."""
-        return vector if self.mask is None else jnp.where(self.mask, vector, 0)
 
     def norm(self, vector: Array) -> Array:
         norm: Array = jnp.linalg.norm(vector.ravel(), self.order)
@@ -158,7 +104,7 @@ class Threat(abc.ABC):
         return self.project(x, x + delta, eps)
 
 
-class Linf(Threat):
+class Linf(Ball):
     """Each feature may change by at most epsilon."""
 
     order = math.inf
@@ -188,7 +134,7 @@ class Linf(Threat):
         return jnp.minimum(fill_level(weights, weights * room, gain, _FAR), room)
 
 
-class L2(Threat):
+class L2(Ball):
     """The change may have a Euclidean length of at most epsilon."""
 
     order = 2
@@ -210,7 +156,7 @@ class L2(Threat):
         return jnp.minimum(fill_level(weights**2, weights * room, gain, _FAR) * weights, room)
 
 
-class L1(Threat):
+class L1(Ball):
     """The changes of all the features may add up to at most epsilon."""
 
     order = 1
@@ -248,17 +194,5 @@ class L1(Threat):
         return whole + jnp.clip(share, 0, 1) * partial
 
 
-THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l1": L1}
-
-
 def _by_largest(vector: Array) -> Array:
     return vector / jnp.maximum(jnp.max(jnp.abs(vector)), TINY)
-
-
-def _per_feature(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    try:
-        array = np.array(value, np.float32)
-        np.broadcast_to(array, shape)
-    except (ValueError, TypeError):
-        raise InputError(f"{name} must be numbers that broadcast to one example, of shape {shape}") from None
-    return array

@@ -1,0 +1,79 @@
+"""Searches over the poses of a rotation or a universal patch. They need only the model's decisions."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jostle.engine.attacks.base import Kernel, Reply, RestartAttack, Run, Task
+from jostle.engine.search.ledger import Ledger
+from jostle.engine.threats import Posed
+
+# An example's poses are shared out in runs of this many, so that a few examples can fill the lanes.
+_RUN = 155
+
+
+class Knobs(NamedTuple):
+    """The number of the run's first pose on the grid, as a count of runs; or -1 for random poses."""
+
+    part: Any
+
+
+class PoseState(NamedTuple):
+    x: Array
+    pose: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class PoseKernel(Kernel[PoseState]):
+    uses_gradient = False
+    needs_signal = False
+
+    def init(self, threat: Posed, task: Task, classes: int) -> PoseState:
+        return _query(threat, task, jnp.int32(0), task.key)
+
+    def step(self, threat: Posed, task: Task, state: PoseState, reply: Reply) -> PoseState:
+        return _query(threat, task, jnp.minimum(reply.number + 1, task.queries - 1), reply.key)
+
+    def pose(self, state: PoseState) -> Array:
+        return state.pose
+
+
+def _query(threat: Posed, task: Task, number: Array, key: Array) -> PoseState:
+    part, shape = task.unpack(Knobs).part.astype(jnp.int32), task.x.shape
+    on_grid = threat.grid_pose(shape, jnp.maximum(part, 0) * _RUN + number, task.eps)
+    pose = jnp.where(part < 0, threat.random_pose(shape, key, task.eps), on_grid).astype(jnp.float32)
+    return PoseState(threat.apply(task.x, pose), pose)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid(RestartAttack):
+    """Every pose of the threat's grid. It is exact for that grid, and says nothing of the poses between."""
+
+    restarts = 1
+    threats = (Posed,)
+
+    def kernel(self, threat: Posed) -> PoseKernel:
+        return PoseKernel()
+
+    def runs(self, ledger: Ledger, threat: Posed) -> Iterator[Run]:
+        size = threat.grid_size(ledger.data.inputs.shape)
+        for part, start in enumerate(range(0, size, _RUN)):
+            yield Run(self.name, 0, min(size - start, _RUN), Knobs(part))
+
+
+@dataclasses.dataclass(frozen=True)
+class WorstOf(RestartAttack):
+    """The worst of `queries` uniform poses. One pose gives the accuracy under a random placement."""
+
+    queries: int = 10
+    restarts: int = 1
+    threats = (Posed,)
+
+    def kernel(self, threat: Posed) -> PoseKernel:
+        return PoseKernel()
+
+    def runs(self, ledger: Ledger, threat: Posed) -> Iterator[Run]:
+        return (Run(self.name, restart, self.queries, Knobs(-1)) for restart in range(self.restarts))

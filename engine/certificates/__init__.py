@@ -1,0 +1,1 @@
+"""Proofs of robustness: lower bounds, where an attack gives upper ones."""

@@ -1,0 +1,29 @@
+"""Adds a certificate or a measurement of shift to a run's folder."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from jostle.engine.files import locked
+from jostle.engine.results import store
+from jostle.engine.results.places import MANIFEST, locate
+from jostle.engine.results.result import Result
+
+
+@contextlib.contextmanager
+def annex(out: str | Path, prefix: str) -> Iterator[tuple[Path, Result | None]]:
+    """Gives the folder in which to write files that start with `prefix`, and the result there, if any.
+
+    That result's report is drawn again afterwards.
+    """
+    place = locate(out)
+    place.fetch()
+    with locked(place.folder, place.name):
+        result = store.load_result(place.folder) if (place.folder / MANIFEST).exists() else None
+        yield place.folder, result
+        place.publish(prefix)
+        if result is not None:
+            from jostle.engine.report import pages  # Matplotlib takes a second to import.
+
+            pages.refresh(result, place.folder)
+            place.publish("report")

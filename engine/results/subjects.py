@@ -1,0 +1,21 @@
+"""Whether two saved things are about the same model and the same examples, by their settings."""
+
+from typing import Any
+
+Settings = dict[str, Any]
+
+
+def same_model(first: Settings, second: Settings) -> bool:
+    ours, theirs = first["model"], second["model"]
+    # The digest of the program may change with JAX's version.
+    comparable = first["versions"]["jax"] == second["versions"]["jax"]
+    names = ["weights", "defence", "stochastic", "abstains", *["program"] * comparable]
+    return all(ours[name] == theirs[name] for name in names)
+
+
+def same_examples(first: Settings, second: Settings) -> bool:
+    return bool(first["data"]["fingerprint"] == second["data"]["fingerprint"])
+
+
+def same_subject(first: Settings, second: Settings) -> bool:
+    return same_model(first, second) and same_examples(first, second)

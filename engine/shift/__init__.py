@@ -1,0 +1,1 @@
+"""Accuracy under natural shift, where no one attacks."""

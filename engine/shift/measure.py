@@ -1,0 +1,133 @@
+"""Measures accuracy on other test sets and on corrupted images."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jostle.engine.attacks.auto.attack import Auto
+from jostle.engine.attacks.base import require_choice
+from jostle.engine.classifier import Classifier
+from jostle.engine.data import Inputs
+from jostle.engine.errors import InputError
+from jostle.engine.evaluate import announce, prepare
+from jostle.engine.job import Job
+from jostle.engine.keys import derive_key
+from jostle.engine.report.gallery import is_image
+from jostle.engine.results.annexes import annex
+from jostle.engine.results.subjects import same_subject
+from jostle.engine.shift.corruptions import CORRUPTIONS, SEVERITIES, corrupt
+from jostle.engine.shift.record import FILE, OURS, Measurement, Shift, load_shift
+from jostle.engine.spool import Spool
+from jostle.engine.threats import Linf
+from jostle.engine.tuning.precision import FULL
+
+Name = str | tuple[str, str, int]
+
+
+def measure_shift(
+    model: Classifier,
+    x: Any,
+    y: Any,
+    sets: Mapping[Name, tuple[Any, Any]] | None = None,
+    *,
+    corruptions: bool | Sequence[str] = True,
+    bounds: tuple[Any, Any] | None = (0.0, 1.0),
+    seed: int = 0,
+    ids: Any = None,
+    out: str | Path | None = None,
+    overwrite: bool = False,
+) -> Shift:
+    """Measures how accuracy changes under natural shift.
+
+    Args:
+        model: The classifier.
+        x: The usual test examples, as for `evaluate`. The built-in corruptions are applied to these.
+        y: Their labels.
+        sets: Other test sets as `(x, y)`, by name. One of a family of corrupted sets is named by the tuple
+            `(family, corruption, severity)`.
+        corruptions: Whether to apply the built-in ones, or the names of those to apply.
+        bounds: The range of valid inputs.
+        seed: Fixes the noise.
+        ids: The examples' numbers in their test set, so that a subset gets the same noise.
+        out: A folder or a bucket's URL to save in. Earlier measurements of this model and these examples are
+            kept, and the report of their evaluation, if it is there, shows them all.
+        overwrite: Replace measurements there of another model or other examples.
+    """
+    chosen = (
+        list(CORRUPTIONS) * corruptions if isinstance(corruptions, bool) else list(dict.fromkeys(corruptions))
+    )
+    for name in chosen:
+        require_choice("each corruption", name, tuple(CORRUPTIONS))
+    if not chosen and not sets:
+        raise InputError("there is no shift to measure; give another test set, or the corruptions")
+
+    def job_for(x: Any, y: Any, ids: Any = None) -> Job:
+        return prepare(model, x, y, Linf(bounds), 0, Auto(), seed=seed, ids=ids, precision=FULL)
+
+    usual = job_for(x, y, ids)
+    data, described = usual.subject.data, usual.describe()
+    settings = json.loads(
+        json.dumps({name: described[name] for name in ("model", "data", "seed", "versions")})
+    )
+    if chosen and not (is_image(data.inputs.shape) and _has_range(data.inputs)):
+        raise InputError("the built-in corruptions need grey or RGB images as (H, W, C), with finite bounds")
+    announce([finding for finding in usual.subject.first_findings() if finding.check == "clean_accuracy"])
+
+    def measurements() -> Iterator[Measurement]:
+        for name, (other_x, other_y) in (sets or {}).items():
+            label = (name, "", 0) if isinstance(name, str) else name
+            try:
+                yield _measured(label, job_for(other_x, other_y))
+            except InputError as error:
+                raise InputError(f"in {' '.join(label[:2]).strip()}, {error}") from error
+        for name in chosen:
+            for severity in SEVERITIES:
+                corrupted = _corrupted(data.inputs, data.ids, name, severity, int(seed))
+                yield _measured((OURS, name, severity), job_for(corrupted, data.labels, data.ids))
+
+    if out is None:
+        return Shift(settings, _accuracy(usual), tuple(measurements()))
+    with annex(out, "shift") as (folder, _):
+        earlier = load_shift(folder) if (folder / FILE).exists() and not overwrite else None
+        if earlier and not same_subject(earlier.settings, settings):
+            raise InputError(
+                f"{out} holds the shift of another model or other examples; choose another folder, or "
+                "overwrite it"
+            )
+        shift = Shift(settings, _accuracy(usual), tuple(measurements()))
+        merged = {
+            each[:3]: each for each in (*(earlier.measurements if earlier else ()), *shift.measurements)
+        }
+        dataclasses.replace(shift, measurements=tuple(merged.values())).save(folder)
+    return shift
+
+
+def _has_range(inputs: Inputs) -> bool:
+    return inputs.bounds is not None and bool(np.isfinite(inputs.bounds[1] - inputs.bounds[0]).all())
+
+
+def _corrupted(inputs: Inputs, ids: np.ndarray, name: str, severity: int, seed: int) -> Spool:
+    assert inputs.bounds is not None
+    lower, width = inputs.bounds[0], np.maximum(inputs.bounds[1] - inputs.bounds[0], np.float32(1e-30))
+    spool = Spool(inputs.shape, np.dtype(np.float32))
+    spool.require_room(len(inputs))
+    for index in inputs.chunks():
+        images = zip((inputs.read(index) - lower) / width, ids[index].tolist(), strict=True)
+        spool.extend(
+            lower
+            + width * np.stack([corrupt(x, name, severity, derive_key(seed, i, name)) for x, i in images])
+        )
+    return spool
+
+
+def _accuracy(job: Job) -> float:
+    return float(np.mean([verdict.correct for verdict in job.subject.clean.verdicts]))
+
+
+def _measured(label: tuple[str, str, int], job: Job) -> Measurement:
+    data = job.subject.data
+    return Measurement(*label, len(data), _accuracy(job), data.inputs.fingerprint(data.labels))

@@ -1,0 +1,31 @@
+"""Threat models: the set of inputs that an attacker may choose from, and its geometry."""
+
+from jostle.engine.threats.balls import L1, L2, Ball, Linf
+from jostle.engine.threats.base import Posed, Threat
+from jostle.engine.threats.patches import Patch, UniversalPatch
+from jostle.engine.threats.sparse import L0
+from jostle.engine.threats.spatial import Spatial
+
+BALLS: dict[str, type[Ball]] = {"linf": Linf, "l2": L2, "l1": L1}
+THREATS: dict[str, type[Threat]] = {
+    **BALLS,
+    "l0": L0,
+    "spatial": Spatial,
+    "patch": Patch,
+    "universal_patch": UniversalPatch,
+}
+
+__all__ = [
+    "BALLS",
+    "L0",
+    "L1",
+    "L2",
+    "THREATS",
+    "Ball",
+    "Linf",
+    "Patch",
+    "Posed",
+    "Spatial",
+    "Threat",
+    "UniversalPatch",
+]

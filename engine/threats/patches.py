@@ -1,0 +1,137 @@
+"""Square patches on a grid of positions.
+
+The grid has a corner at every multiple of the stride, and a last one with the patch against the image's edge.
+"""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jostle.engine.data import Inputs
+from jostle.engine.errors import InputError, require_count
+from jostle.engine.threats.base import Posed, Threat
+
+_STRIDES_PER_SIDE = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patch(Threat):
+    """A square of side epsilon may take any values in the box. Each example gets its own contents and place.
+
+    Attributes:
+        stride: Of the grid of positions. By default an eighth of the image's shorter side.
+    """
+
+    stride: int | None = dataclasses.field(default=None, kw_only=True)
+
+    settings = ("stride",)
+
+    def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
+        self._require_image(shape)
+        threat = super().bind(shape)
+        threat._require_range()
+        self._require_whole(epsilons, "the side of the patch in pixels", min(shape[:2]))
+        return dataclasses.replace(threat, stride=_stride(self.stride, shape))
+
+    def corners(self, shape: tuple[int, ...], side: float) -> np.ndarray:
+        """Returns the top row and left column of every position, those in the middle first."""
+        return _corners(shape, int(side), self.stride)
+
+    def corner(self, shape: tuple[int, ...], side: Array, draws: Array) -> Array:
+        """Returns the position that two uniform draws pick."""
+        last, stride = np.array(shape[:2], np.float32) - side, self.stride or 1
+        return jnp.minimum(jnp.floor(draws * ((last + stride - 1) // stride + 1)) * stride, last)
+
+    def paste(self, x: Array, shares: Array, corner: Sequence[Any] | Array, side: Array) -> Array:
+        """Fills the square from `shares`, which has the image's shape and runs from 0 to 1 across the box."""
+        lower, upper = self.box(x)
+        values = jnp.clip(lower + shares * (upper - lower), lower, upper)
+        return jnp.where(square(x.shape, corner, side), values, x)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class UniversalPatch(Posed):
+    """One fixed patch, which may be put at any position of the grid. `train_patch` makes one.
+
+    Epsilon is the patch's side, and may be left out. A pose is its top row and left column.
+
+    Attributes:
+        content: A square of values within the bounds, with the channels of an example.
+        stride: As for `Patch`.
+        seen: Digests of the images that the patch was trained on, which it may not be scored on.
+    """
+
+    _: dataclasses.KW_ONLY
+    content: Any
+    stride: int | None = None
+    seen: frozenset[bytes] = dataclasses.field(default=frozenset(), repr=False)
+
+    settings = ("stride",)
+
+    @property
+    def default_eps(self) -> float:
+        return float(np.shape(self.content)[0]) if np.ndim(self.content) else 0.0
+
+    def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
+        threat, content, side = super().bind(shape), np.asarray(self.content), int(self.default_eps)
+        content = (content / np.float32(255) if content.dtype == np.uint8 else content).astype(np.float32)
+        if content.shape != (side, side, *shape[2:]) or not 0 < side <= min(shape[:2]):
+            raise InputError(f"a patch of shape {content.shape} is no square of an image of shape {shape}")
+        lower, upper = threat.bounds or (-np.inf, np.inf)
+        if not (
+            np.isfinite(content).all() and np.min(lower) <= content.min() and content.max() <= np.max(upper)
+        ):
+            raise InputError("the patch has values outside the bounds")
+        if set(epsilons) - {0, side}:
+            raise InputError(f"UniversalPatch eps is the patch's side, {side}; leave it out")
+        return dataclasses.replace(threat, content=content, stride=_stride(self.stride, shape))
+
+    def check(self, inputs: Inputs) -> None:
+        if self.seen and (shared := sum(digest in self.seen for digest in digests(inputs))):
+            raise InputError(f"the patch was trained on {shared:,} of these examples; score it on others")
+
+    def grid_size(self, shape: tuple[int, ...]) -> int:
+        return len(_corners(shape, len(self.content), self.stride))
+
+    def grid_pose(self, shape: tuple[int, ...], number: Array, eps: Array) -> Array:
+        corners = jnp.asarray(_corners(shape, len(self.content), self.stride), jnp.float32)
+        return jnp.append(corners[number], 0)
+
+    def random_pose(self, shape: tuple[int, ...], key: Array, eps: Array) -> Array:
+        return self.grid_pose(shape, jax.random.randint(key, (), 0, self.grid_size(shape)), eps)
+
+    def apply(self, x: Array, pose: Array) -> Array:
+        pasted = lax.dynamic_update_slice(x, self.content, list(pose.astype(jnp.int32)[: x.ndim]))
+        return jnp.clip(pasted, *self.box(x))
+
+
+def square(shape: tuple[int, ...], corner: Sequence[Any] | Array, side: Array) -> Array:
+    """Returns a mask that broadcasts to an image."""
+    rows, columns = (jnp.arange(length) - start for length, start in zip(shape, corner, strict=False))
+    inside = ((rows >= 0) & (rows < side))[:, None] & (columns >= 0) & (columns < side)
+    return jnp.reshape(inside, (*shape[:2], *[1] * (len(shape) - 2)))
+
+
+def digests(inputs: Inputs) -> Iterator[bytes]:
+    for index in inputs.chunks():
+        yield from (hashlib.blake2b(x.tobytes(), digest_size=16).digest() for x in inputs.read(index))
+
+
+def _stride(stride: int | None, shape: tuple[int, ...]) -> int:
+    if stride is None:
+        return math.ceil(min(shape[:2]) / _STRIDES_PER_SIDE)
+    require_count("stride", stride, most=max(shape[:2]))
+    return int(stride)
+
+
+def _corners(shape: tuple[int, ...], side: int, stride: int | None) -> np.ndarray:
+    starts = [np.append(np.arange(0, length - side, stride), length - side) for length in shape[:2]]
+    corners = np.stack(np.meshgrid(*starts, indexing="ij"), axis=-1).reshape(-1, 2)
+    return corners[np.argsort(np.sum((2 * corners + side - shape[:2]) ** 2, axis=1), kind="stable")]

@@ -1,0 +1,42 @@
+"""The L0 threat."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jostle.engine.solvers import bisect
+from jostle.engine.threats.base import Threat
+
+
+class L0(Threat):
+    """Up to epsilon pixels may take any value in the box.
+
+    In an image of shape (H, W, C) a pixel counts once for all its channels. In any other input, each feature
+    counts.
+    """
+
+    def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
+        if len(shape) == 3:
+            self._require_image(shape)
+        threat = super().bind(shape)
+        threat._require_range()
+        self._require_whole(epsilons, "a count of pixels", math.prod(shape[:2] if len(shape) == 3 else shape))
+        return threat
+
+    def per_pixel(self, values: Array) -> Array:
+        """Adds up the channels of each pixel. The answer broadcasts to the example."""
+        return jnp.sum(values, axis=2, keepdims=True) if values.ndim == 3 else values
+
+    def changed(self, x: Array, x_adv: Array) -> Array:
+        return self.per_pixel((x_adv != x).astype(x.dtype)) > 0
+
+    def distance(self, x: Array, x_adv: Array) -> Array:
+        return jnp.sum(self.changed(x, x_adv), dtype=x.dtype)
+
+    def keep_best(self, x: Array, point: Array, scores: Array, eps: Array) -> Array:
+        """Takes the pixels of `point` that have the highest positive scores: never more than `eps`."""
+        _, least = bisect(lambda least: jnp.sum(scores > least) <= eps, jnp.max(scores))
+        return jnp.where(scores > least, point, x)

@@ -1,0 +1,100 @@
+"""jostle certify --model=MODEL --data=DATA --eps=RADII [--method=crown|ibp|smoothing] [--out=RUN]
+
+Proves examples robust. Beside bounds it runs the default attack, or takes the evaluation that RUN holds, so
+that the true robust accuracy lies between the two. Exits with status 1 if an example is both certified and
+broken. Smoothing certifies the smoothed classifier, which is not attacked.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from jostle.engine.certificates.certificate import METHODS, SMOOTHING, Certificate, ContradictionError
+from jostle.engine.certificates.certify import certify
+from jostle.engine.errors import InputError
+from jostle.engine.evaluate import evaluate
+from jostle.engine.report import annexes, sheets
+from jostle.engine.results.places import MANIFEST, locate
+from jostle.engine.results.result import Result
+from jostle.engine.results.store import load_result
+from jostle.experiments import arguments, display, options
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define_subject(values)
+    define = options.Definer(values)
+    define.choice("method", "crown", list(METHODS), "ibp is faster and looser. smoothing takes any model.")
+    define.number("sigma", None, "For smoothing, the standard deviation of the noise.")
+    define.count("samples", 100_000, "For smoothing, the noisy copies per example.")
+    define.number("alpha", 0.001, "For smoothing, the chance that an example's certificate is wrong.")
+    define.switch("empirical", True, "Attack too; --noempirical for the certificates alone.")
+    define.count("seed", 0, "Fixes every random draw.")
+    define.text(
+        "out", None, "A folder or a bucket's URL for the certificates, the evaluation and its report."
+    )
+    define.switch("overwrite", False, "Replace what is there with other settings.")
+
+
+def run(values: flags.FlagValues, positional: list[str]) -> int:
+    options.positional(positional)
+    options.require(values, "model", "data", "eps")
+    if values.method != SMOOTHING and (values["samples"].present or values["alpha"].present):
+        raise InputError("--samples and --alpha go with --method=smoothing")
+    model, (x, y, ids) = arguments.model_and_examples(values)
+    shared: dict[str, Any] = {
+        "model": model,
+        "x": x,
+        "y": y,
+        "threat": options.threat_from(values),
+        "eps": values.eps,
+        "ids": ids,
+    }
+    shared |= {name: values[name].value for name in ("seed", "out", "overwrite")}
+    own: dict[str, Any] = {name: values[name].value for name in ("method", "sigma", "samples", "alpha")}
+    try:
+        with display.share_bar("certifying") as progress:
+            certificate = certify(**shared, **own, progress=progress)
+        result = (
+            _attack(values, certificate, shared) if values.empirical and not certificate.smoothed else None
+        )
+        if result is not None:
+            certificate.check(result)
+    except ContradictionError as error:
+        print(f"FAILED: {error}", file=sys.stderr)
+        return 1
+    records = [
+        {
+            "id": i,
+            "label": label,
+            "prediction": prediction,
+            "certified radius": radius if radius >= 0 else None,
+        }
+        for i, label, prediction, radius in zip(
+            *(
+                each.tolist()
+                for each in (certificate.ids, certificate.labels, certificate.prediction, certificate.radius)
+            ),
+            strict=True,
+        )
+    ]
+    sheet = sheets.Sheet(
+        f"Certificates of {model.name}", [annexes.about_certificate(certificate, result)], records
+    )
+    display.show_sections(sheet.sections)
+    if values.out and "://" not in values.out:
+        files = sheets.write(sheet, Path(values.out).expanduser(), f"certificate-{values.method}")
+        display.show_files(files)
+    if values.out and result is not None:
+        print(f"report: {values.out}/report.html")
+    return 0
+
+
+def _attack(values: flags.FlagValues, certificate: Certificate, shared: dict[str, Any]) -> Result:
+    if values.out:
+        (place := locate(values.out)).fetch()
+        if (place.folder / MANIFEST).exists() and certificate.speaks_of(saved := load_result(place.folder)):
+            return saved
+    with display.progress_bar(certificate.eps) as progress:
+        return evaluate(**shared, command=arguments.command_line("certify", values), progress=progress)

@@ -1,0 +1,61 @@
+"""jostle compare RUN... [--eps=RADIUS] [--out=FOLDER]
+
+Prints a leaderboard of saved runs. It ranks only runs that share a threat model, an epsilon and examples, and
+says why it leaves the others out. The checks that `diagnose`, `convergence` and `monotonicity` saved in a
+run's folder are shown with it.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from absl import flags
+
+from jostle.engine.epsilons import parse_number
+from jostle.engine.errors import InputError, first_line
+from jostle.engine.files import read_manifest
+from jostle.engine.findings import Finding
+from jostle.engine.report import annexes, sheets
+from jostle.engine.report.leaderboard import Entrant, leaderboard
+from jostle.engine.results import store
+from jostle.engine.results.result import Result
+from jostle.engine.results.subjects import same_model
+from jostle.experiments import checking, display, options
+
+_CHECKS = ("diagnose", "convergence", "monotonicity")
+
+
+def define(values: flags.FlagValues) -> None:
+    define = options.Definer(values)
+    define.text("eps", None, "The radius to rank at. By default the largest that the runs share.")
+    define.text("out", None, "A folder for leaderboard.html, .md and .csv, which replace earlier ones.")
+
+
+def run(values: flags.FlagValues, names: list[str]) -> int:
+    if not names:
+        raise InputError("give the run folders to compare")
+    eps = None if values.eps is None else parse_number(values.eps, "--eps")
+    sheet = leaderboard([_entrant(name) for name in dict.fromkeys(name.rstrip("/") for name in names)], eps)
+    display.show_sections(sheet.sections)
+    if values.out:
+        display.show_files(sheets.write(sheet, Path(values.out).expanduser(), "leaderboard"))
+    return 0
+
+
+def _entrant(name: str) -> Entrant:
+    folder = store.find_result(name).folder
+    result = store.load_result(folder)
+    findings = [*result.findings, *_saved_findings(result, folder)]
+    findings += [Finding("certificate", "fail", line) for line in annexes.contradictions(result, folder)]
+    failed, warned = ({each.check for each in findings if each.level == level} for level in ("fail", "warn"))
+    return Entrant(name, result, sorted(failed), sorted(warned - failed))
+
+
+def _saved_findings(result: Result, folder: Path) -> Iterator[Finding]:
+    for check in _CHECKS:
+        if (path := folder / f"{check}.json").exists():
+            saved = read_manifest(path, f"jostle {check}", checking.VERSION)
+            try:
+                if same_model(saved["settings"], result.settings):
+                    yield from (Finding(**finding) for finding in saved["findings"])
+            except (KeyError, TypeError) as error:
+                raise InputError(f"{path} is damaged: {first_line(error)}") from None

@@ -1,0 +1,74 @@
+"""jostle shift --model=MODEL --data=DATA [--shift=[NAME=]DATA,...] [--out=RUN]
+
+Measures accuracy on other test sets, on a folder in the layout of CIFAR-10-C, and under jostle's own
+corruptions. If RUN holds an evaluation of the same model and examples, its report gains the section.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from jostle.engine.classifier import Classifier
+from jostle.engine.report import annexes, sheets
+from jostle.engine.shift.measure import measure_shift
+from jostle.engine.shift.record import Shift, load_shift
+from jostle.experiments import arguments, display, options
+from jostle.experiments.datasets import shifted, sources
+
+
+def define_sets(values: flags.FlagValues, corruptions: bool) -> None:
+    define = options.Definer(values)
+    define.listing("shift", "", "Other test sets, or folders like CIFAR-10-C, each as DATA or NAME=DATA.")
+    define.switch(
+        "corruptions", None, f"Apply jostle's own corruptions{'; on by default for images' * corruptions}."
+    )
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define_model(values)
+    options.define_examples(values)
+    options.define_bounds(values)
+    define_sets(values, corruptions=True)
+    define = options.Definer(values)
+    define.count("seed", 0, "Fixes the noise.")
+    define.text("out", None, "A folder to save in.")
+    define.switch("overwrite", False, "Replace measurements there of another model or other examples.")
+
+
+def planned(
+    values: flags.FlagValues, model: Classifier, examples: sources.Examples, corruptions: bool
+) -> Callable[..., Shift] | None:
+    """Opens the sets that the flags name. Returns what measures them, or None if there are none."""
+    sets = shifted.read(values.shift, model, examples, arguments.hints(values), arguments.framing(values))
+    keywords: dict[str, Any] = {
+        "corruptions": corruptions if values.corruptions is None else values.corruptions,
+        "bounds": options.bounds_from(values),
+        "seed": values.seed,
+        "ids": examples.ids,
+    }
+    if not sets and not keywords["corruptions"]:
+        return None
+    return lambda **more: measure_shift(model, examples.x, examples.y, sets, **keywords, **more)
+
+
+def run(values: flags.FlagValues, positional: list[str]) -> int:
+    options.positional(positional)
+    options.require(values, "model", "data")
+    model, examples = arguments.model_and_examples(values)
+    measure = planned(values, model, examples, corruptions=arguments.has_images(values, model, examples))
+    if measure is None:
+        options.require(values, "shift")
+    assert measure is not None
+    shift = measure(out=values.out, overwrite=values.overwrite)
+    display.show_sections(annexes.about_shift(shift))
+    if values.out and "://" not in values.out:
+        files = sheets.write(_sheet(load_shift(values.out)), Path(values.out).expanduser(), "shift")
+        display.show_files(files)
+    return 0
+
+
+def _sheet(shift: Shift) -> sheets.Sheet:
+    title = f"{shift.settings['model']['name']} under natural shift"
+    return sheets.Sheet(title, annexes.about_shift(shift), [each._asdict() for each in shift.measurements])
