@@ -56,6 +56,7 @@ def perturb(
         require_choice("loss", loss, LOSSES)
     x = lax.stop_gradient(jnp.asarray(x))
     _check(x, y, threat, eps, by_label=not callable(loss))
+    threat = _bound(threat, x, eps)
     fraction = default_step_fraction(steps) if step_fraction is None else step_fraction
     knobs = np.array(Knobs(0, 0.0, fraction, cosine=False, random_start=random_start), np.float32)
     keys = jax.random.split(kernel_key(jax.random.key_data(key)[-2:]), len(x))
@@ -82,15 +83,20 @@ def perturb(
         reply = Reply(unused, unused, unused, jnp.nan_to_num(gradient), number, unused)
         return kernel.step(threat, task, state, reply)
 
+    # Traced once, however often it is written out.
+    @jax.jit
     def step(number: Array, state: PGDState) -> PGDState:
         gradient = lax.stop_gradient(jax.grad(total)(state.x))
         return jax.vmap(advance, in_axes=(0, 0, 0, None))(tasks, state, gradient, number)
 
     tasks = jax.vmap(task)(x, lax.stop_gradient(radii), keys)
-    start = jax.vmap(lambda task: kernel.init(threat, task, 0))(tasks)
-    unroll = jax.default_backend() == "cpu" and steps <= _MOST_UNROLLED
-    x_adv: Array = lax.fori_loop(0, steps, step, start, unroll=unroll).x
-    return lax.stop_gradient(x_adv)
+    state = jax.vmap(lambda task: kernel.init(threat, task, 0))(tasks)
+    if jax.default_backend() == "cpu" and steps <= _MOST_UNROLLED:
+        for number in range(steps):
+            state = step(jnp.int32(number), state)
+    else:
+        state = lax.fori_loop(0, steps, step, state)
+    return lax.stop_gradient(state.x)
 
 
 def default_step_fraction(steps: int) -> float:
@@ -99,7 +105,6 @@ def default_step_fraction(steps: int) -> float:
 
 
 def _check(x: Array, y: Any, threat: Ball, eps: Any, by_label: bool) -> None:
-    """Looks at shapes and types, and at values only where they are known while tracing."""
     if not isinstance(threat, Ball):
         raise InputError(f"threat must be jostle.Linf(), L2() or L1(), not {threat!r}")
     if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):
@@ -112,11 +117,18 @@ def _check(x: Array, y: Any, threat: Ball, eps: Any, by_label: bool) -> None:
         )
     if jnp.shape(eps) not in ((), x.shape[:1]):
         raise InputError(f"eps must be one number or one per example, not shape {jnp.shape(eps)}")
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((threat, eps))):
-        if not np.all(np.isfinite(eps) & (np.asarray(eps) >= 0)):
-            raise InputError("eps must be finite and not negative")
-        threat = threat.bind(x.shape[1:], [float(np.max(eps))])
-        if threat.bounds is not None and not isinstance(x, jax.core.Tracer):
-            lower, upper = threat.bounds
-            if np.any(np.asarray(x) < lower - 1e-6) or np.any(np.asarray(x) > upper + 1e-6):
-                raise InputError("x lies outside the threat's bounds; put normalisation inside `apply`")
+
+
+def _bound(threat: Ball, x: Array, eps: Any) -> Ball:
+    """Checks the values that are known while tracing."""
+    radii = [] if isinstance(eps, jax.core.Tracer) else np.ravel(eps).tolist()
+    if not all(0 <= radius < np.inf for radius in radii):
+        raise InputError("eps must be finite and not negative")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(threat)):
+        return threat
+    threat = threat.bind(x.shape[1:], radii)
+    if threat.bounds is not None and not isinstance(x, jax.core.Tracer):
+        lower, upper = threat.bounds
+        if np.any(np.asarray(x) < lower - 1e-6) or np.any(np.asarray(x) > upper + 1e-6):
+            raise InputError("x lies outside the threat's bounds; put normalisation inside `apply`")
+    return threat

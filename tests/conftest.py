@@ -11,5 +11,13 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 
 
+@pytest.fixture(autouse=True)
+def _compile_in_haste(monkeypatch):
+    # JAX reads the variables above when it is first imported.
+    import compiling
+
+    compiling.hurry(monkeypatch)
+
+
 def pytest_unconfigure():
     _cache.cleanup()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import compiling
 import jostle
 from jostle.experiments.benchmarks import published as checkpoints
 
@@ -15,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def asset(*parts):
+    compiling.optimise()
     folder = checkpoints.assets()
     if not folder.is_dir():
         stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
@@ -32,13 +34,14 @@ def images_for(checkpoint):
         return data["x"], data["y"]
 
 
-@functools.cache
 def published(checkpoint):
     """Returns one of the shared checkpoints as a classifier."""
-
     asset()
     pytest.importorskip("torch")
-    return checkpoints.classifier(checkpoint)
+    return _published(checkpoint)
+
+
+_published = functools.cache(checkpoints.classifier)
 
 
 def affine(params, x):

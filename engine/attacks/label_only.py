@@ -1,23 +1,24 @@
 """Attacks that are told only which class the model chose, and look for the nearest break.
 
-Under L2 and L1 this is after HopSkipJump (Chen et al., 2020): bisect to the boundary, estimate its normal
-from the decisions on random probes, and step along it. Unlike in the paper, earlier normals are remembered,
-probes of a large image are coarse, and a step leaves out what the box would undo. Under Linf it is after RayS
-(Chen and Gu, 2020): flip ever smaller blocks of a vector of signs, and keep a flip that meets the boundary
-sooner.
+The general one is after HopSkipJump (Chen et al., 2020): bisect to the boundary, estimate its normal from the
+decisions on random probes, and step along it. Unlike in the paper, earlier normals are remembered, probes of
+a large image are coarse, and a step leaves out what the box would undo. An untargeted attack on images under
+Linf is after RayS (Chen and Gu, 2020): flip ever smaller blocks of a vector of signs, and keep a flip that
+meets the boundary sooner.
 """
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jostle.engine.attacks.base import DistanceAttack, Item, Kernel, Reply, Run, Task
+from jostle.engine import losses
+from jostle.engine.attacks.base import DistanceAttack, Item, Kernel, Reply, Round, Run, State, Task, items_at
 from jostle.engine.keys import derive_key
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.solvers import TINY
@@ -53,21 +54,28 @@ class HopState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class HopKernel(Kernel[HopState]):
+class _DecisionKernel(Kernel[State]):
     uses_gradient = False
     leaves_ball = True
 
+    def loss(self, task: Task, state: State, number: Array, logits: Array, aux: Any) -> Array:
+        """The decision alone. So a run that never saw it change leaves its example inconclusive."""
+        return (losses.margin(logits, task.goal) > 0).astype(logits.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class HopKernel(_DecisionKernel[HopState]):
     def init(self, threat: Ball, task: Task, classes: int) -> HopState:
         zero, nothing, none = jnp.float32(0), jnp.zeros_like(task.x), jnp.int32(0)
         start = jnp.clip(task.start, *threat.box(task.x))
         return HopState(start, none, none, none, start, zero, zero, nothing, (nothing, nothing, zero))
 
     def step(self, threat: Ball, task: Task, state: HopState, reply: Reply) -> HopState:
-        wrong, box = reply.margin > 0, threat.box(task.x)
+        wrong, box = reply.loss > 0, threat.box(task.x)
         state = state._replace(made=state.made + 1)
         outcomes = (
             _arrive(state, wrong),
-            _bisect(task, state, wrong),
+            _bisect(threat, task, state, wrong),
             _probe(threat, task, state, wrong),
             _pick(
                 state.made < _MOST_HALVINGS,
@@ -79,7 +87,7 @@ class HopKernel(Kernel[HopState]):
         noise, length = _noise(reply.key, task.x.shape), jnp.linalg.norm((state.far - task.x).ravel())
         queries = (
             _anywhere(threat, task, noise, reply.number),
-            _part_way(task, state.far, (state.inner + state.outer) / 2),
+            _part_way(threat, task, state.far, (state.inner + state.outer) / 2),
             state.far + _PROBE_LENGTH * length * noise / math.sqrt(noise.size / 3),
             state.far
             + state.outer * threat.distance(task.x, state.far) * threat.unit(threat.steepest(state.normal)),
@@ -101,12 +109,12 @@ def _arrive(state: HopState, wrong: Array) -> HopState:
     return _pick(wrong, bisecting, state)
 
 
-def _bisect(task: Task, state: HopState, wrong: Array) -> HopState:
+def _bisect(threat: Ball, task: Task, state: HopState, wrong: Array) -> HopState:
     middle = (state.inner + state.outer) / 2
     inner, outer = jnp.where(wrong, state.inner, middle), jnp.where(wrong, middle, state.outer)
     # A probe moves this share of the distance across the boundary, which must be found more finely.
     steps = math.ceil(math.log2(4 * math.sqrt(task.x.size) / _PROBE_LENGTH))
-    done = _enter(state, _PROBING)._replace(far=_part_way(task, state.far, outer))
+    done = _enter(state, _PROBING)._replace(far=_part_way(threat, task, state.far, outer))
     return _pick(state.made >= steps, done, state._replace(inner=inner, outer=outer))
 
 
@@ -127,8 +135,12 @@ def _probe(threat: Ball, task: Task, state: HopState, wrong: Array) -> HopState:
     return _pick(state.made >= _FIRST_PROBES * jnp.sqrt(state.lap + 1.0), done, state._replace(votes=votes))
 
 
-def _part_way(task: Task, far: Array, share: Array) -> Array:
-    return task.x + share * (far - task.x)
+def _part_way(threat: Ball, task: Task, far: Array, share: Array) -> Array:
+    change = far - task.x
+    if isinstance(threat, Linf):
+        reach = share * threat.norm(change)
+        return task.x + jnp.clip(change, -reach, reach)
+    return task.x + share * change
 
 
 def _anywhere(threat: Ball, task: Task, noise: Array, number: Array) -> Array:
@@ -161,10 +173,7 @@ class RayState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class RayKernel(Kernel[RayState]):
-    uses_gradient = False
-    leaves_ball = True
-
+class RayKernel(_DecisionKernel[RayState]):
     def init(self, threat: Ball, task: Task, classes: int) -> RayState:
         lower, upper = threat.box(task.x)
         aside = jnp.where(jax.random.bernoulli(task.key), 1.0, -1.0)
@@ -178,7 +187,7 @@ class RayKernel(Kernel[RayState]):
         return self._with_query(threat, task, state)
 
     def step(self, threat: Ball, task: Task, state: RayState, reply: Reply) -> RayState:
-        wrong, testing, middle = reply.margin > 0, state.made == 0, (state.inner + state.radius) / 2
+        wrong, testing, middle = reply.loss > 0, state.made == 0, (state.inner + state.radius) / 2
         start = state.start + testing * state.size
         wraps, halved = start >= task.x.size, jnp.where(state.size > 1, (state.size + 1) // 2, task.x.size)
         state = RayState(
@@ -224,15 +233,33 @@ class LabelOnly(DistanceAttack):
     queries: int = 5000
     restarts: int = 1
 
-    def kernel(self, threat: Ball) -> Kernel[HopState] | Kernel[RayState]:
-        return RayKernel() if isinstance(threat, Linf) else HopKernel()
+    def kernel(self, threat: Ball) -> HopKernel:
+        return HopKernel()
+
+    def rounds(self, ledger: Ledger, threat: Ball) -> Iterator[Round]:
+        # Rays run to the corners of the box, where a given class is seldom found.
+        rays = isinstance(threat, Linf) and not ledger.targeted and len(ledger.data.inputs.shape) > 1
+        for work in super().rounds(ledger, threat):
+            yield work._replace(kernel=RayKernel()) if rays else work
+        # Hops take over where no ray met the boundary.
+        if rays and len(lost := np.flatnonzero(np.isinf(ledger.distance) & (ledger.searched_radius() == 0))):
+            radii = np.repeat(self.radii(ledger), len(ledger.data))
+            if len(radii):
+                yield Round(
+                    HopKernel(),
+                    _with_starts(ledger, items_at(ledger, lost, radii, self.runs(ledger, threat))),
+                )
 
     def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         return (Run(self.run_name, restart, self.queries) for restart in range(self.restarts))
 
     def _items(self, ledger: Ledger, runs: Iterable[Run]) -> Iterator[Item]:
-        chosen = ledger.clean_logits.argmax(axis=1)
-        return (item._replace(start=_start(ledger, chosen, item)) for item in super()._items(ledger, runs))
+        return _with_starts(ledger, super()._items(ledger, runs))
+
+
+def _with_starts(ledger: Ledger, items: Iterator[Item]) -> Iterator[Item]:
+    chosen = ledger.clean_logits.argmax(axis=1)
+    return (item._replace(start=_start(ledger, chosen, item)) for item in items)
 
 
 def _start(ledger: Ledger, chosen: np.ndarray, item: Item) -> np.ndarray | None:

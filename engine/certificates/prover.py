@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jostle.engine.certificates import bounds

@@ -97,7 +97,8 @@ def _about_smoothing(certificate: Certificate, heading: str) -> Section:
         "attack on the model bounds them.",
         f"Each example's certificate holds with {100 * certificate.confidence:.10g}% confidence, from "
         f"{settings['samples']:,} draws. On the {len(certificate.radius):,} clean inputs the smoothed "
-        f"classifier is right on {certificate.clean_accuracy:.2%}, and abstains on {certificate.abstained.mean():.2%}.",
+        f"classifier is right on {certificate.clean_accuracy:.2%}, and abstains on "
+        f"{certificate.abstained.mean():.2%}.",
     ]
     columns = ("eps", "certified (lower bound)", "empirical (upper bound)")
     return Section(f"{heading}: the smoothed classifier", Table(columns, rows), lines)

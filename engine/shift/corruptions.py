@@ -54,7 +54,7 @@ CORRUPTIONS: dict[str, tuple[Corruption, tuple[float, ...]]] = {
     "blur": (_blur, (0.5, 0.75, 1.0, 1.5, 2.0)),
     "contrast": (_contrast, (0.75, 0.5, 0.35, 0.25, 0.15)),
     "brightness": (_brightness, (0.1, 0.2, 0.3, 0.4, 0.5)),
-    "pixelation": (_pixelation, (0.8, 0.65, 0.5, 0.4, 0.3)),
+    "pixelation": (_pixelation, (0.8, 0.5, 0.37, 0.25, 0.18)),
     "jpeg": (_jpeg, (60, 40, 25, 12, 5)),
 }
 """Each with its setting at the five severities."""

@@ -48,10 +48,10 @@ class Twin(nn.Module):
     def _convnet(self, x: Tensor) -> Tensor:
         config = self.stored["config"]
         activate = getattr(functional, config.get("activation", "relu"))
-        for number, (_, _, stride, padding, pool) in enumerate(config["stages"]):
+        for number, (_, _, stride, padding, *pool) in enumerate(config["stages"]):
             kernel, bias = self._take(f"convs.{number}", "kernel", "bias")
             x = activate(functional.conv2d(x, kernel, bias, stride, padding))
-            x = functional.max_pool2d(x, pool) if pool > 1 else x
+            x = functional.max_pool2d(x, pool[0]) if pool and pool[0] > 1 else x
         x = x.permute(0, 2, 3, 1).flatten(1)
         for number in range(len(config["widths"])):
             x = functional.linear(

@@ -25,7 +25,7 @@ from jostle.models.training.steps import State, steps_for
 from jostle.models.training.tangents import Tangents
 
 # A run saves this often, unless that would take more than a twentieth of its time.
-SAVE_SECONDS, _SAVE_SHARE = 10.0, 0.05
+SAVE_SECONDS, SAVE_SHARE = 10.0, 0.05
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ def train(
                     report(epoch)
                 if (now := time.monotonic()) > due:
                     disk.save(folder, run.settings, run.snapshot())
-                    due = now + max(SAVE_SECONDS, (time.monotonic() - now) / _SAVE_SHARE)
+                    due = now + max(SAVE_SECONDS, (time.monotonic() - now) / SAVE_SHARE)
         except KeyboardInterrupt:
             disk.save(folder, run.settings, run.snapshot())
             raise

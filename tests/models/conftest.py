@@ -2,7 +2,6 @@ import importlib.metadata
 import sys
 from unittest import mock
 
-import jax
 import pytest
 
 import jostle
@@ -32,12 +31,10 @@ def zoo():
         sys.modules["timm"].is_model.return_value = False
         zoo.builders()
         importlib.import_module("robustbench.utils")
-    # On these small networks, PyTorch's spinning threads and XLA's optimiser cost more than the work.
+    # On these small networks, PyTorch's spinning threads cost more than the work.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    jax.config.update("jax_disable_most_optimizations", True)
     yield zoo
-    jax.config.update("jax_disable_most_optimizations", False)
     torch.set_num_threads(threads)
 
 

@@ -1,0 +1,64 @@
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jostle
+from jostle.engine.attacks.auto import schedules
+from support import affine, assert_breaks_hold, linear
+
+
+@pytest.mark.parametrize(
+    ("threat", "shape", "within"),
+    [(jostle.L2(), (12,), 1.03), (jostle.Linf(), (12,), 1.1), (jostle.Linf(), (4, 3, 1), 1.01)],
+)
+def test_it_comes_near_the_closed_form(threat, shape, within):
+    case = linear(classes=2, shape=shape, examples=20)
+    result = jostle.evaluate(case.model, case.x, case.y, threat, 0.05, attack=jostle.LabelOnly(1500))
+    ratios = result.distances / case.distances(threat).min(axis=1)
+    assert ratios.min() >= 1 - 1e-4
+    assert np.median(ratios) < within
+    assert result.cost.backwards == 0
+    assert_breaks_hold(result, case.model, case.x, case.y)
+
+
+def test_it_reads_nothing_but_the_decision_and_reaches_a_target():
+    case, options = (
+        linear(examples=20),
+        {"threat": jostle.L2(None), "eps": 0.2, "attack": jostle.LabelOnly(300)},
+    )
+    labels = jostle.Classifier.from_labels(
+        lambda x: jnp.argmax(affine(case.params, x), axis=1), 4, on_host=False
+    )
+    target = (case.y + 1) % 4
+    blind, sighted = (
+        jostle.evaluate(model, case.x, case.y, target=target, **options) for model in (labels, case.model)
+    )
+    np.testing.assert_allclose(blind.distances, sighted.distances, rtol=3e-3)
+    broken = blind.status() == "broken"
+    assert broken.any()
+    assert_array_equal(np.argmax(case.model(blind.adversarial()), axis=1)[broken], target[broken])
+
+
+def test_the_default_attack_takes_python_code_that_gives_labels(monkeypatch):
+    monkeypatch.setattr(schedules, "LabelOnly", functools.partial(jostle.LabelOnly, 800))
+    case, threat = linear(classes=2, examples=6), jostle.L2()
+    model = jostle.Classifier.from_labels(
+        lambda x: affine(case.params, np.asarray(x)).argmax(axis=1).tolist(), 2
+    )
+    eps = case.radii(threat, [0.5])[0]
+    result = jostle.evaluate(model, case.x, case.y, threat, eps)
+    assert result.trusted
+    assert_array_equal(result.robust(), case.robust(threat, eps))
+
+
+@pytest.mark.filterwarnings("ignore:the top logit")
+def test_an_example_with_no_adversarial_start_is_inconclusive():
+    case = linear(shape=(4, 3, 1), examples=6)
+    model = case.wrapped(lambda logits: logits + jnp.array([99.0, 0, 0, 0]))
+    with pytest.warns(jostle.EvaluationWarning, match="inconclusive"):
+        result = jostle.evaluate(model, case.x, np.zeros(6), jostle.Linf(), 0.1, attack=jostle.LabelOnly(50))
+    assert not result.trusted
+    assert result.robust_accuracy() == 0
