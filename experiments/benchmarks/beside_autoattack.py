@@ -4,8 +4,10 @@ Runs attacks beside their twins in pyautoattack, and compares them example by ex
 whole process, with imports and compilation. Our passes include verification and idle lanes.
 """
 
+import json
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -31,6 +33,7 @@ def define(values: flags.FlagValues) -> None:
     define = options.Definer(values)
     define.listing("attacks", "auto", f"Some of {', '.join(_TWINS)}.")
     define.count("seed", 0, "For both sides.")
+    define.text("record", None, "A JSON file for the run of pyautoattack, as a case for `reference_cases`.")
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
@@ -57,6 +60,14 @@ def _compare(match: contest.Contest, values: flags.FlagValues) -> None:
                 "seconds": time.perf_counter() - started,
             }
         ours, theirs = reports.values()
+        if values.record and _TWINS[attack] is None:
+            case = {name: values[name].value for name in ("norm", "eps", "examples", "seed")}
+            case |= {
+                "data": Path(values.data).name,
+                "passes": theirs["passes"],
+                "survivors": theirs["robust"],
+            }
+            Path(values.record).write_text(json.dumps(case) + "\n")
         for (name, report), other in zip(reports.items(), (theirs, ours), strict=True):
             alone = len(set(other["robust"]) - set(report["robust"]))
             lead = "" if report is ours else f"{report['seconds'] / ours['seconds']:.1f}x"

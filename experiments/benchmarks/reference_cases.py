@@ -1,23 +1,52 @@
 """python -m jostle.experiments.benchmarks.reference_cases [--attack=auto] [--budget=4]
 
 Compares an attack, example by example, with recorded runs of the standard AutoAttack on published
-checkpoints. It reads them from $JOSTLE_ASSETS. Passes include verification and idle lanes.
+checkpoints, which it reads from $JOSTLE_ASSETS, and on jostle's own CIFAR-10 model. Passes include verification and idle lanes.
 """
 
+import functools
 import json
 import statistics
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from absl import flags
 
+from jostle.engine.classifier import Classifier
 from jostle.engine.evaluate import evaluate
-from jostle.engine.results.result import Status
 from jostle.engine.threats import THREATS
 from jostle.experiments import cli, display, options
 from jostle.experiments.benchmarks import published
 from jostle.experiments.datasets import sources
+from jostle.models.store import load_model
+
+OWN = published.CHECKOUT / "examples" / "cifar10_pgd"
+
+
+class _Case(NamedTuple):
+    name: str
+    model: Callable[[], Classifier]
+    data: str
+    examples: str
+    norm: str
+    eps: str
+    passes: int
+    survivors: set[int]
+
+
+def _cases() -> Iterator[_Case]:
+    for case in json.loads((published.assets() / "reference" / "autoattack.json").read_bytes()):
+        name, start, stop = case["checkpoint"], case["start"], case["stop"]
+        subject = (functools.partial(published.classifier, name), case["data"], f"{start}:{stop}")
+        survivors = set(range(start, stop)) - {*case["misclassified"], *case["broken"]}
+        passes = case["forwards"] + case["backwards"]
+        yield _Case(Path(name).stem, *subject, case["norm"], case["eps"], passes, survivors)
+    own = json.loads((OWN / "autoattack.json").read_bytes())
+    recorded = {name: own[name] for name in ("data", "examples", "norm", "eps", "passes")}
+    yield _Case(OWN.name, functools.partial(load_model, OWN), **recorded, survivors=set(own["survivors"]))
 
 
 def define(values: flags.FlagValues) -> None:
@@ -32,20 +61,19 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     attack, assets = options.attack_from(values), published.assets()
     table = display.table("case", "theirs left", "ours left", "only theirs", "only ours", "passes", "saving")
     savings, left = [], np.zeros(2, int)
-    for case in json.loads((assets / "reference" / "autoattack.json").read_bytes()):
-        if values.only not in case["checkpoint"]:
+    for case in _cases():
+        if values.only not in case.name:
             continue
-        x, y, ids = sources.examples_from(assets / "data" / case["data"], f"{case['start']}:{case['stop']}")
-        model, threat = published.classifier(case["checkpoint"]), THREATS[case["norm"].lower()]()
-        result = evaluate(model, x, y, threat, case["eps"], attack=attack, ids=ids, **search)
-        ours, theirs = set(ids[result.status() == Status.BROKEN].tolist()), set(case["broken"])
-        savings.append((case["forwards"] + case["backwards"]) / result.cost.passes)
-        counts = [case["robust"], int(result.robust().sum()), len(theirs - ours), len(ours - theirs)]
-        left += counts[:2]
-        table.add_row(
-            Path(case["checkpoint"]).stem, *map(str, counts), f"{result.cost.passes:,}", f"{savings[-1]:.1f}x"
+        x, y, ids = sources.examples_from(assets / "data" / case.data, case.examples)
+        result = evaluate(
+            case.model(), x, y, THREATS[case.norm.lower()](), case.eps, attack=attack, ids=ids, **search
         )
-        print(f"{case['checkpoint']} took {result.cost.seconds:.0f} s", file=sys.stderr)
+        ours, theirs = set(ids[result.robust()].tolist()), case.survivors
+        savings.append(case.passes / result.cost.passes)
+        counts = [len(theirs), len(ours), len(ours - theirs), len(theirs - ours)]
+        left += counts[:2]
+        table.add_row(case.name, *map(str, counts), f"{result.cost.passes:,}", f"{savings[-1]:.1f}x")
+        print(f"{case.name} took {result.cost.seconds:.0f} s", file=sys.stderr)
     if savings:
         table.add_row("all", *map(str, left), "", "", "", f"{statistics.geometric_mean(savings):.1f}x")
     display.console().print(table)

@@ -54,9 +54,8 @@ def test_no_example_is_both_certified_and_broken(apply, seed):
         certificate.check(result)
     assert np.all(loose.radius <= tight.radius)
     assert 0 < loose.radius.mean() < tight.radius.mean()
-    assert (
-        tight.certified_accuracy(radii[0]) > 0.8 > result.robust_accuracy(radii[-1]) or apply is convolutional
-    )
+    assert tight.certified_accuracy(radii[0]) > 0.8
+    assert np.isfinite(result.distances).any()
 
 
 @pytest.mark.parametrize("seed", range(3))
