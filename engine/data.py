@@ -104,6 +104,11 @@ class Inputs:
                     "inside the model"
                 )
 
+    def digests(self) -> Iterator[bytes]:
+        """Yields one for each example."""
+        for index in self.chunks():
+            yield from (hashlib.blake2b(x.tobytes(), digest_size=16).digest() for x in self.read(index))
+
     def fingerprint(self, labels: np.ndarray) -> str:
         """Returns a digest of the examples and labels, in order."""
         digest = hashlib.sha256(repr(self.shape).encode() + labels.astype("<i8").tobytes())

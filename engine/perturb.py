@@ -33,7 +33,7 @@ def perturb(
     loss: str | UserLoss = "cross_entropy",
     random_start: bool = True,
 ) -> Array:
-    """Returns the last iterate of PGD for each example, with no gradient through it.
+    """Returns the last iterate of PGD, with no gradient through it, in float32 or wider.
 
     This is pure, so it runs under `jit`, `grad`, `vmap` and any sharding. It verifies nothing and keeps no
     best iterate: use `evaluate` to measure robustness.
@@ -54,8 +54,10 @@ def perturb(
     PGD(steps, step_fraction=step_fraction)
     if not callable(loss):
         require_choice("loss", loss, LOSSES)
-    x = lax.stop_gradient(jnp.asarray(x))
-    _check(x, y, threat, eps, by_label=not callable(loss))
+    x, y = lax.stop_gradient(jnp.asarray(x)), y if callable(loss) else jnp.asarray(y)
+    _check(x, y, threat, eps, key, by_label=not callable(loss))
+    # A step is below the resolution of a half-precision pixel.
+    given_type, x = x.dtype, x.astype(jnp.promote_types(x.dtype, jnp.float32))
     threat = _bound(threat, x, eps)
     fraction = default_step_fraction(steps) if step_fraction is None else step_fraction
     knobs = np.array(Knobs(0, 0.0, fraction, cosine=False, random_start=random_start), np.float32)
@@ -75,8 +77,14 @@ def perturb(
         return value
 
     def total(x_adv: Array) -> Array:
-        output = apply(x_adv)
-        logits, aux = output if isinstance(output, tuple) else (output, None)
+        logits, aux = _outputs(apply, x_adv.astype(given_type))
+        if not callable(loss):
+            aux, classes = None, max(logits.size // len(x), 2)
+            if (
+                not isinstance(y, jax.core.Tracer)
+                and not 0 <= np.min(np.asarray(y)) <= np.max(np.asarray(y)) < classes
+            ):
+                raise InputError(f"y must hold class numbers from 0 to {classes - 1}")
         return jnp.sum(jax.vmap(one_loss)(logits, aux, y))
 
     def advance(task: Task, state: PGDState, gradient: Array, number: Array) -> PGDState:
@@ -104,7 +112,25 @@ def default_step_fraction(steps: int) -> float:
     return min(2.5 / steps, 1.25)
 
 
-def _check(x: Array, y: Any, threat: Ball, eps: Any, by_label: bool) -> None:
+def _outputs(apply: Callable[[Array], Any], x: Array) -> tuple[Array, Any]:
+    try:
+        output = apply(x)
+    except Exception as error:
+        if type(error).__name__ != "TraceContextError":
+            raise
+        raise InputError(
+            "apply changes the state of a Flax module; put the module in inference mode with .eval(), or "
+            "call a copy, as in lambda x: nnx.clone(module)(x)"
+        ) from error
+    logits, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+    if getattr(logits, "shape", ())[:1] != x.shape[:1]:
+        raise InputError("apply must return logits with one row per example, or (logits, aux)")
+    return logits, aux
+
+
+def _check(x: Array, y: Any, threat: Ball, eps: Any, key: Any, by_label: bool) -> None:
+    if not isinstance(key, Array):
+        raise InputError(f"key must be a JAX key such as jax.random.key(0), not {key!r}")
     if not isinstance(threat, Ball):
         raise InputError(f"threat must be jostle.Linf(), L2() or L1(), not {threat!r}")
     if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):

@@ -17,7 +17,6 @@ from jostle.engine.evaluate import prepare
 from jostle.engine.keys import derive_key
 from jostle.engine.search.generator import kernel_key
 from jostle.engine.threats import Patch, UniversalPatch
-from jostle.engine.threats.patches import digests
 
 _BATCH, _LEARNING_RATE = 32, 0.1
 
@@ -89,4 +88,4 @@ def train_patch(
         given = (weights, data.inputs.read(rows), losses.Aim(*aim), derive_key(seed, "patch", step))
         shares, state = update(shares, state, *given)
     content = np.clip(threat_with(np.asarray(shares)).content, lower, upper)
-    return dataclasses.replace(threat_with(0), content=content, seen=frozenset(digests(data.inputs)))
+    return dataclasses.replace(threat_with(0), content=content, seen=frozenset(data.inputs.digests()))

@@ -73,6 +73,9 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     )
     jobs = [job for study in studies for job in _jobs(study, values.seeds, out)]
     outsiders = [each for spec in values.checkpoints for each in _outsiders(spec, studies)]
+    studies[0].settings.require_use([job.recipe for job in jobs])
+    if len({(each.name, each.checkpoint, each.model.source) for each in outsiders}) < len(outsiders):
+        raise InputError("--checkpoints lists a model twice under one name")
     if not jobs and not outsiders:
         raise InputError("--methods=none leaves nothing to score; give --checkpoints")
     notes = {
@@ -99,19 +102,22 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
 
 
 def _studies(values: flags.FlagValues) -> list[Study]:
+    trains = _names(values.methods or []) != ["none"]
     if not hemisphere.is_named(values.data):
-        return [Study(values)]
+        return [Study(values, trains)]
     listed = [text.split(",") if text else [None] for text in (values.dimension, values.classes)]
     if len(listed[0]) * len(listed[1]) > _MOST_STUDIES:
         raise InputError(f"--dimension and --classes make more than the limit of {_MOST_STUDIES} data sets")
-    studies = (Study(values, dimension=d, classes=c) for d, c in itertools.product(*listed))
+    studies = (Study(values, trains, dimension=d, classes=c) for d, c in itertools.product(*listed))
     return list({study.title: study for study in studies}.values())
 
 
+def _names(methods: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(name.strip().lower().replace("-", "_") for name in methods))
+
+
 def _jobs(study: Study, seeds: int, out: Path) -> list[_Job]:
-    methods = list(
-        dict.fromkeys(name.strip().lower().replace("-", "_") for name in study.settings["methods"])
-    )
+    methods = _names(study.settings["methods"])
     if methods == ["none"]:
         return []
     for method in methods or [""]:
@@ -128,7 +134,7 @@ def _outsiders(spec: str, studies: Sequence[Study]) -> list[_Outsider]:
         raise InputError(f"each of --checkpoints must be NAME=MODEL, not {spec!r}")
     if len(studies) > 1:
         raise InputError("--checkpoints fit one data set, so give one --dimension and one --classes")
-    if name in map(METHODS.get, studies[0].settings["methods"]):
+    if name in map(METHODS.get, _names(studies[0].settings["methods"])):
         raise InputError(f"{name} is trained by this run too; give the checkpoint another name")
     inside = {each: Path(source).expanduser() / each for each in CHECKPOINTS}
     found = {each: str(path) for each, path in inside.items() if (path / store.MANIFEST).is_file()}
@@ -139,7 +145,7 @@ def _outsiders(spec: str, studies: Sequence[Study]) -> list[_Outsider]:
 
 
 def _notes(study: Study, recipes: Sequence[Recipe]) -> list[str]:
-    lines = [f"Evaluation: {study.exam.describe()}."]
+    lines = [f"Evaluation: {study.exam.describe()}.", *study.warnings]
     if not recipes:
         return lines
     norm, best = study.problem.threat.name, ("Best checkpoint", "Best checkpoint of standard training")

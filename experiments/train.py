@@ -31,11 +31,13 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     options.require(values, "data", "out")
     study, folder, output = Study(values), Path(values.out).expanduser(), display.console()
     recipe, norm = study.recipe(values.method, values.seed), study.problem.threat.name
+    study.settings.require_use([recipe])
     output.print(
         f"{METHODS[recipe.method]} training on {study.title}: {study.describe_training(recipe)}",
         f"training attack: {recipe.describe_attack(norm)}",
         f"best checkpoint: {recipe.describe_validation(norm)}",
         f"evaluation: {study.exam.describe()}",
+        *study.warnings,
         sep="\n",
     )
     trained = train(
@@ -70,6 +72,7 @@ def score(study: Study, recipe: Recipe, trained: Trained, folder: Path, command:
         "settings": trained.settings,
         "training_attack": recipe.describe_attack(study.problem.threat.name),
         "evaluation": study.exam.describe(),
+        "warnings": [*study.warnings, *table.warnings(entries)],
         "history": [epoch._asdict() for epoch in trained.history],
         "checkpoints": [entry.record() for entry in entries],
     }

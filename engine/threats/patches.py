@@ -4,9 +4,8 @@ The grid has a corner at every multiple of the stride, and a last one with the p
 """
 
 import dataclasses
-import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -94,7 +93,7 @@ class UniversalPatch(Posed):
         return dataclasses.replace(threat, content=content, stride=_stride(self.stride, shape))
 
     def check(self, inputs: Inputs) -> None:
-        if self.seen and (shared := sum(digest in self.seen for digest in digests(inputs))):
+        if self.seen and (shared := sum(digest in self.seen for digest in inputs.digests())):
             raise InputError(f"the patch was trained on {shared:,} of these examples; score it on others")
 
     def grid_size(self, shape: tuple[int, ...]) -> int:
@@ -117,11 +116,6 @@ def square(shape: tuple[int, ...], corner: Sequence[Any] | Array, side: Array) -
     rows, columns = (jnp.arange(length) - start for length, start in zip(shape, corner, strict=False))
     inside = ((rows >= 0) & (rows < side))[:, None] & (columns >= 0) & (columns < side)
     return jnp.reshape(inside, (*shape[:2], *[1] * (len(shape) - 2)))
-
-
-def digests(inputs: Inputs) -> Iterator[bytes]:
-    for index in inputs.chunks():
-        yield from (hashlib.blake2b(x.tobytes(), digest_size=16).digest() for x in inputs.read(index))
 
 
 def _stride(stride: int | None, shape: tuple[int, ...]) -> int:

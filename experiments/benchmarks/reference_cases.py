@@ -1,7 +1,8 @@
 """python -m jostle.experiments.benchmarks.reference_cases [--attack=auto] [--budget=4]
 
 Compares an attack, example by example, with recorded runs of the standard AutoAttack on published
-checkpoints, which it reads from $JOSTLE_ASSETS, and on jostle's own CIFAR-10 model. Passes include verification and idle lanes.
+checkpoints, which it reads from $JOSTLE_ASSETS, and on jostle's own CIFAR-10 model. Passes include
+verification and idle lanes.
 """
 
 import functools

@@ -26,6 +26,10 @@ class UnusedHint(InputError):
     """A flag that does not apply to the data."""
 
 
+class NoSuchSplit(InputError):
+    """The data has splits, but not the one that is wanted."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Hints:
     """What the files cannot say for themselves. Each field is the flag of that name."""
@@ -68,12 +72,14 @@ class Source:
         notes: What was chosen on the user's behalf.
         numbering: Where `y` only tells classes apart: takes the model's number of classes, if there is a
             model, and gives the class for each value of `y`, with a note.
+        order: The names of the columns or classes, where their numbers follow from nothing but this source.
     """
 
     x: Any
     y: np.ndarray
     notes: tuple[str, ...] = ()
     numbering: Callable[[int | None], tuple[np.ndarray, str]] | None = None
+    order: tuple[str, ...] = ()
 
 
 def choose_split(available: Collection[str], wanted: str | None, source: object) -> str:
@@ -83,7 +89,7 @@ def choose_split(available: Collection[str], wanted: str | None, source: object)
         if name in by_lower_case:
             return by_lower_case[name]
     choices = " or ".join(f"--split={name}" for name in sorted(available))
-    raise InputError(f"{source} has no {wanted or 'test'} split; give {choices}")
+    raise NoSuchSplit(f"{source} has no {wanted or 'test'} split; give {choices}")
 
 
 def require_size(size: int, source: object, limit: int = MAX_DATA_BYTES) -> None:

@@ -47,6 +47,7 @@ def read_images(folder: Path, hints: Hints) -> Source:
         np.repeat(np.arange(len(names)), counts),
         tuple(notes),
         functools.partial(_number_classes, folder, names, hints),
+        tuple(names) if hints.classes in (None, "sorted") else (),
     )
 
 

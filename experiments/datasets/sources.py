@@ -24,7 +24,7 @@ from jostle.experiments.datasets import (
     prepared,
     tables,
 )
-from jostle.experiments.datasets.base import Hints, Source, UnusedHint, open_unzipped
+from jostle.experiments.datasets.base import Hints, Source, UnusedHint, open_unzipped, some
 from jostle.experiments.datasets.pictures import Pictures
 
 _TAR_MARK = slice(257, 262)
@@ -94,6 +94,14 @@ class Selection:
         require_count("--sample_seed", seed, least=0, most=2**32 - 1)
         # NumPy keeps the stream of this generator the same in every release.
         self.index = np.sort(np.random.RandomState(seed).permutation(self.index)[:count])
+
+    def require_order_of(self, other: "Selection") -> None:
+        """Refuses a second data set that would number its columns or classes differently."""
+        if (ours := self._source.order) and (theirs := other._source.order) and ours != theirs:
+            raise InputError(
+                f"one data set has {some(ours)} where the other has {some(theirs)}; give the order of the "
+                "columns as --features, or of the classes as --classes"
+            )
 
     def shapes(self, model: Classifier | None = None) -> list[tuple[int, ...]]:
         """Returns the shapes that one example can have, the likeliest first."""

@@ -38,7 +38,12 @@ def read_csv(path: Path, hints: Hints) -> Source:
     if not labels:
         raise InputError(f"{path} has no rows under its header")
     note = f"labels from the column {header[label]}; {len(columns)} features: {some(numbers.names, 12)}"
-    return Source(numbers.table(), _class_numbers(labels, path, hints), (note,))
+    return Source(
+        numbers.table(),
+        _class_numbers(labels, path, hints),
+        (note,),
+        order=tuple(map(str.lower, numbers.names)),
+    )
 
 
 def _rows(

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from jostle.engine.attacks.pgd import FGSM, PGD
 from jostle.engine.classifier import Classifier
 from jostle.engine.data import Dataset
 from jostle.engine.epsilons import format_epsilon
-from jostle.engine.errors import EvaluationWarning, InputError
+from jostle.engine.errors import InputError
 from jostle.engine.evaluate import prepare
 from jostle.engine.files import read_manifest, write_manifest
 from jostle.engine.threats import Threat
@@ -86,22 +85,15 @@ class Exam:
         text += f", and by transfer from {self.surrogate.name}" if self.surrogate else ""
         return f"{text}. Clean accuracy is on all {len(self.y):,}"
 
-    def check(self, model: Classifier, training: Dataset | None = None) -> None:
-        """Refuses test examples that `model` does not take, or that are among the `training` ones."""
-        data, _ = preflight.prepare_data(model, self.x, self.y, self.threat, [self.eps], None, None)
-        if self.surrogate is not None:
-            prepare(model, *self._attacked, self.threat, self.eps, FGSM(), surrogate=self.surrogate)
-        if training is not None:
-            seen = {
-                hash(x.tobytes()) for index in training.inputs.chunks() for x in training.inputs.read(index)
-            }
-            shared = sum(hash(x.tobytes()) in seen for x in data.inputs.read(self.attacked))
-            if shared > len(self.attacked) / 2:
-                warnings.warn(
-                    f"{shared:,} of the {len(self.attacked):,} attacked examples are training examples too",
-                    EvaluationWarning,
-                    stacklevel=2,
-                )
+    def check(self, model: Classifier) -> None:
+        """Refuses test examples, or a surrogate, that do not go with `model`."""
+        prepare(model, self.x, self.y, self.threat, self.eps, FGSM(), surrogate=self.surrogate)
+
+    def count_among(self, training: Dataset, model: Classifier) -> int:
+        """How many of the attacked examples are training examples too."""
+        data, _ = preflight.prepare_data(model, *self._attacked, self.threat, [self.eps], None, None)
+        seen = set(training.inputs.digests())
+        return sum(digest in seen for digest in data.inputs.digests())
 
     def score(self, model: Classifier, cache: Path, status: Callable[[str], None]) -> Scores:
         """Runs every preset, unless `cache` holds its outcome for this model and these examples."""
@@ -114,6 +106,8 @@ class Exam:
                 columns[column] = self._outcome(cache, *arguments, surrogate=surrogate, ids=self.attacked)
         clean = self._outcome(cache, model, self.x, self.y, self.threat, 0.0, FGSM())
         accuracy: dict[str, float | None] = {CLEAN: clean["clean"]}
+        if len(self.attacked) < len(self.y):
+            accuracy["clean, attacked part"] = next(iter(columns.values()))["clean"]
         for column, outcome in columns.items():
             accuracy[column] = float(np.mean(outcome["credit"])) if outcome["trusted"] else None
         # An attack that fails still counts for what it broke, but not for what it left in doubt.

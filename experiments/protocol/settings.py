@@ -1,12 +1,15 @@
 """The flags of training, with defaults that depend on the kind of data."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
 
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
+from jostle.engine.findings import listed
 from jostle.experiments import options
 from jostle.experiments.datasets.hemisphere import Hemisphere
 from jostle.experiments.protocol.scoring import PRESETS
@@ -63,6 +66,14 @@ _PASSED_ON = (
     "weight_decay",
     "augment",
 )
+_READ_AS = {
+    "train_eps": "eps",
+    "train_steps": "steps",
+    "train_step_size": "step_fraction",
+    "ramp": "ramp",
+    "beta": "beta",
+    **dict.fromkeys(("rule", "tangents", "latent", "autoencoder_width", "autoencoder_updates"), "rule"),
+}
 
 
 def define(values: flags.FlagValues) -> None:
@@ -114,12 +125,16 @@ class Settings:
             return given
         defaults = _GENERAL | {"latent": min(Autoencoder.latent, max(self.shape[0] // 2, 1))}
         if len(self.shape) == 3:
-            defaults |= {"latent": Autoencoder.latent} | (_CIFAR if self.shape == _CIFAR_SHAPE else {})
+            defaults |= {"latent": Autoencoder.latent} | (_CIFAR if self.is_cifar else {})
         else:
             defaults |= {"network": "mlp"}
         if self.hemisphere is not None:
             defaults |= _HEMISPHERE | {"eps": self.hemisphere.eps}
         return defaults.get(name)
+
+    @property
+    def is_cifar(self) -> bool:
+        return self.shape == _CIFAR_SHAPE
 
     @property
     def eps(self) -> float:
@@ -130,6 +145,14 @@ class Settings:
     @property
     def train_eps(self) -> float:
         return self.eps if self["train_eps"] is None else parse_number(self["train_eps"], "--train_eps")
+
+    def require_use(self, recipes: Sequence[Recipe]) -> None:
+        """Refuses a flag that none of the methods reads."""
+        used = {name for each in recipes for name in each.settings}
+        for flag, field in _READ_AS.items():
+            if recipes and self.values[flag].present and field not in used:
+                methods = list(dict.fromkeys(each.method for each in recipes))
+                raise InputError(f"--{flag} has no effect on {listed(methods)}")
 
     def recipe(self, method: str, seed: int, examples: int) -> Recipe:
         step = (
@@ -151,6 +174,10 @@ class Settings:
     def autoencoder(self) -> Autoencoder | None:
         """What estimates the tangent spaces; None where they are exact."""
         if self["tangents"] == "autoencoder":
+            if self["latent"] >= (features := math.prod(self.shape)) > 1:
+                raise InputError(
+                    f"--latent must be below the {features} features, or every direction is tangent"
+                )
             return Autoencoder(self["latent"], self["autoencoder_width"], self["autoencoder_updates"])
         if self.hemisphere is None:
             raise InputError("only the hemisphere has exact tangent spaces; use --tangents=autoencoder")

@@ -14,11 +14,12 @@ from jostle.engine.classifier import Classifier
 from jostle.engine.data import Dataset, Inputs
 from jostle.engine.epsilons import parse_epsilons
 from jostle.engine.errors import InputError
+from jostle.engine.threats.base import is_channels_first
 from jostle.experiments import arguments, loading, options
 from jostle.experiments.datasets import hemisphere, sources
-from jostle.experiments.datasets.base import UnusedHint
 from jostle.experiments.protocol.scoring import Exam
 from jostle.experiments.protocol.settings import Settings
+from jostle.experiments.protocol.splits import Splits
 from jostle.models.store import StoredModel
 from jostle.models.training import architectures
 from jostle.models.training.recipe import Recipe
@@ -35,19 +36,18 @@ class Study:
         title: Tells the studies of one run apart.
         settings: The flags, with their defaults for this data.
         exam: How checkpoints are scored.
+        warnings: About the data.
     """
 
-    def __init__(self, values: flags.FlagValues, **changes: Any) -> None:
+    def __init__(self, values: flags.FlagValues, trains: bool = True, **changes: Any) -> None:
         """`changes` stand in for flags that say how to read the data."""
         self._values, self._lock = values, threading.Lock()
-        self._hints = dataclasses.replace(arguments.hints(values), **changes)
-        if values.test_data == values.data:
-            raise InputError(
-                "--test_data names the training data; leave it out to use that data's test split"
-            )
-        made = hemisphere.from_hints(self._hints) if hemisphere.is_named(values.data) else None
+        hints = dataclasses.replace(arguments.hints(values), **changes)
+        self._splits = Splits(values, hints, trains)
+        made = hemisphere.from_hints(hints) if hemisphere.is_named(values.data) else None
         self.title = f"hemisphere, d={made.dimension}, c={made.classes}" if made else str(values.data)
-        self._test = self._test_selection()
+        self.warnings: list[str] = []
+        self._test = self._splits.test()
         self._shape = _model_shape(self._test.shapes()[0])
         self.settings = Settings(values, self._shape, made)
         self._threat = options.threat_from(values)
@@ -56,19 +56,24 @@ class Study:
     @functools.cached_property
     def exam(self) -> Exam:
         values, (x, y, _) = self._values, self._test.examples()
+        _print_notes(self._test)
+        # Figures on CIFAR are by custom of its first images. Other test sets may be in some order.
+        mixed = np.any(y[1:] != y[:-1], axis=tuple(range(1, y.ndim))).sum() > len(y) / 2
         if values.examples is not None:
-            attacked = self._test_selection(values.examples).index
-        elif len(y) > _ATTACKED and y.ndim == 1 and len(np.unique(y[:_ATTACKED])) < len(np.unique(y)):
-            attacked = np.sort(np.random.RandomState(0).permutation(len(y))[:_ATTACKED])
-        else:
+            attacked = self._splits.test(values.examples).index
+        elif len(y) <= _ATTACKED or self.settings.hemisphere or (self.settings.is_cifar and mixed):
             attacked = np.arange(min(len(y), _ATTACKED))
+        else:
+            attacked = np.sort(np.random.RandomState(0).permutation(len(y))[:_ATTACKED])
         surrogate = loading.model_from(values.surrogate, lambda: self._shape) if values.surrogate else None
         presets = tuple(dict.fromkeys(name.strip().lower() for name in self.settings["evaluation"]))
         return Exam(x, y, attacked, self._threat, self.settings.eps, presets, surrogate, values.devices)
 
     @functools.cached_property
     def problem(self) -> Problem:
-        x, y, _ = self._training_selection().examples()
+        (training := self._splits.training()).require_order_of(self._test)
+        x, y, _ = training.examples()
+        _print_notes(training)
         labels = np.asarray(y).reshape(len(y), -1)
         if labels.dtype.kind not in "biuf" or not np.abs(labels).max() < _MOST_CLASSES:
             raise InputError(f"the labels must be class numbers below {_MOST_CLASSES:,}")
@@ -76,7 +81,11 @@ class Study:
         stand_in = Classifier(lambda _, x: jnp.zeros((len(x), classes)), input_shape=self._shape)
         data, _ = preflight.prepare_data(stand_in, x, y, self._threat, (), None, None)
         threat = self._threat.bind(self._shape)
-        self.exam.check(stand_in, data)
+        self.exam.check(stand_in)
+        if shared := self.exam.count_among(data, stand_in):
+            self.warnings.append(
+                f"Warning: {shared:,} of the attacked test examples are training examples too."
+            )
         family, config = architectures.design(self.settings["network"], self._shape, classes)
         blank = StoredModel(family, config, {})
         if self.settings["standardise"]:
@@ -116,37 +125,17 @@ class Study:
         print(f"tangents: {estimator.latent} dimensions, from an autoencoder that explains {explained:.1%}")
         return tangents
 
-    def _open(self, spec: str, span: str = ":", **changes: Any) -> sources.Selection:
-        hints = dataclasses.replace(self._hints, **changes)
-        return sources.Selection(spec, span, hints, arguments.framing(self._values))
 
-    def _test_selection(self, span: str = ":") -> sources.Selection:
-        values = self._values
-        if values.test_data:
-            return self._open(values.test_data, span, labels=values.test_labels)
-        if self._has_splits or not self._trains:
-            return self._open(values.data, span)
-        raise InputError(f"{values.data} has no separate train and test splits; give --test_data")
-
-    def _training_selection(self) -> sources.Selection:
-        return self._open(self._values.data, split="train" if self._has_splits else None)
-
-    @property
-    def _trains(self) -> bool:
-        return "methods" not in self._values or self._values.methods != ["none"]
-
-    @functools.cached_property
-    def _has_splits(self) -> bool:
-        try:
-            self._open(self._values.data, split="train" if self._trains else "test")
-        except UnusedHint:
-            return False
-        return True
+def _print_notes(selection: sources.Selection) -> None:
+    for note in selection.notes:
+        print(f"data: {note}")
 
 
 def _model_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Images as (H, W, C), however the data holds them."""
-    if len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3):
+    if not shape:
+        raise InputError("each example must be an array of features, and not one number")
+    if is_channels_first(shape):
         return (*shape[1:], shape[0])
     return (*shape, 1) if len(shape) == 2 else shape
 

@@ -45,13 +45,15 @@ def accuracy(entries: Sequence[Entry]) -> Table:
 
 
 def verdicts(entries: Sequence[Entry]) -> Iterator[str]:
-    """Whether TART beat Reverse-TART on clean accuracy, by a paired t-test over seeds."""
+    """Whether TART beat Reverse-TART on clean accuracy, by a paired t-test over the trusted seeds."""
     ours, theirs = METHODS["tart"], METHODS["reverse_tart"]
     for checkpoint in CHECKPOINTS:
         clean = {
             (each.method, each.seed): each.scores.accuracy[CLEAN] or 0.0
             for each in entries
-            if each.checkpoint == checkpoint and each.seed is not None
+            if each.checkpoint == checkpoint
+            and each.seed is not None
+            and each.scores.accuracy.get(WORST) is not None
         }
         gaps = 100 * np.array(
             [share - clean[theirs, seed] for (method, seed), share in clean.items()

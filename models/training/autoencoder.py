@@ -21,7 +21,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jostle.engine.data import Inputs
-from jostle.engine.errors import InputError, require_count
+from jostle.engine.errors import require_count
 from jostle.models.training.tangents import Tangents
 
 Layers = Sequence[tuple[Array, Array]]
@@ -47,8 +47,6 @@ class Autoencoder:
     def fit(self, inputs: Inputs) -> tuple[Tangents, float]:
         """Returns the tangent spaces, and the share of the data's variance that the autoencoder explains."""
         features, random = math.prod(inputs.shape), np.random.RandomState(0)
-        if self.latent >= features:
-            raise InputError(f"latent must be below the {features} features, or every direction is tangent")
 
         def draw(count: int) -> np.ndarray:
             return inputs.read(np.sort(random.randint(len(inputs), size=count))).reshape(count, -1)

@@ -14,6 +14,7 @@ import safetensors.numpy
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.files import check_manifest, write_atomically
 from jostle.engine.results.runs import differences
+from jostle.models import store
 
 FORMAT, VERSION = "jostle training", 1
 STATE, MANIFEST = "state.safetensors", "training.json"
@@ -58,7 +59,10 @@ def resume(folder: Path, settings: dict[str, Any], overwrite: bool) -> Saved | N
     except InputError:
         if not overwrite:
             raise
-        (folder / MANIFEST).unlink(missing_ok=True)
+        # Left there, the old models would pass for those of the new run until it ends.
+        models = [folder / name / file for name in CHECKPOINTS for file in (store.MANIFEST, store.WEIGHTS)]
+        for path in (folder / MANIFEST, *models, folder / STATE):
+            path.unlink(missing_ok=True)
         return None
     return saved
 

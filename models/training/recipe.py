@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import optax
 
@@ -95,6 +96,16 @@ class Recipe:
     @property
     def uses_tangents(self) -> bool:
         return self.method in ("tart", "reverse_tart")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields that the method reads."""
+        unread = {
+            "standard": ["eps", "ramp", "steps", "step_fraction"],
+            "fgsm": ["steps", "step_fraction"],
+        }.get(self.method, [])
+        unread += ["beta"] * (self.method != "trades") + ["rule"] * (not self.uses_tangents)
+        return {name: value for name, value in vars(self).items() if name not in unread}
 
     @property
     def attack(self) -> tuple[int, float]:

@@ -141,7 +141,7 @@ class _Run:
         self._progress = _Progress(state, state.weights, [])
         bounds = problem.threat.bounds
         self.settings = {
-            "recipe": dataclasses.asdict(recipe),
+            "recipe": recipe.settings,
             "network": {name: getattr(problem.blank, name) for name in ("family", "config", "mean", "std")},
             "threat": {"norm": problem.threat.name, "bounds": bounds and [str(side) for side in bounds]},
             "data": {"examples": len(data), "fingerprint": problem.fingerprint},

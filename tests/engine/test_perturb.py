@@ -57,6 +57,15 @@ def test_a_loss_of_ones_own_gets_the_aux_and_any_labels():
     assert_array_equal(x_adv[:, 1], 0.5)
 
 
+def test_half_precision_inputs_lose_no_steps_and_an_unused_aux_may_be_anything():
+    case = linear(classes=2)
+    x, options = jnp.asarray(case.x, jnp.bfloat16), {"steps": 20, "step_fraction": 0.1, "random_start": False}
+    x_adv = jostle.perturb(
+        lambda x: (affine(case.params, x), {"mean": x[0]}), x, case.y, jostle.Linf(), 0.004, KEY, **options
+    )
+    assert_allclose(np.abs(x_adv - x), 0.004, rtol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -65,6 +74,8 @@ def test_a_loss_of_ones_own_gets_the_aux_and_any_labels():
         ({"y": np.zeros((60, 4), int)}, "a class number for each"),
         ({"eps": 8}, "did you mean 8/255"),
         ({"threat": jostle.L0()}, "must be jostle.Linf"),
+        ({"key": 0}, "key must be a JAX key"),
+        ({"y": [4] * 60}, "from 0 to 3"),
         ({"steps": 0}, "steps must be"),
     ],
 )

@@ -194,6 +194,8 @@ def test_images_with_batch_norm_train_alike_on_one_device_and_on_four(monkeypatc
         ("train --data=hemisphere --evaluation=pgd", "each of --evaluation must be one of"),
         ("train --data=hemisphere --norm=l2", "--eps must be given"),
         ("train --data=hemisphere --method=standard --learning_rate=1e6 --epochs=1", "loss is not finite"),
+        ("train --data=hemisphere --method=fgsm --train_steps=5", "--train_steps has no effect on fgsm"),
+        ("tart --data=hemisphere --dimension=5 --tangents=autoencoder --latent=5", "--latent must be below"),
         ("train --data=DIGITS --eps=0.1", "give --test_data"),
         ("train --data=DIGITS --test_data=DIGITS --eps=0.1", "names the training data"),
         ("tart --data=hemisphere --methods=mart", "each of --methods must be one of"),
@@ -206,6 +208,49 @@ def test_bad_input_gets_one_line(flags, message, capsys, tmp_path):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "run").exists()
+
+
+def test_test_data_must_go_with_the_training_data(tmp_path, capsys):
+    rows = np.random.default_rng(0).random((1300, 2)).round(3)
+    table = np.column_stack([rows, rows[:, 0] > 0.5])[np.argsort(rows[:, 0])]
+    for name, header, part in (
+        ("train", "a,b,y", table[::10]),
+        ("test", "a,b,y", table),
+        ("swapped", "b,a,y", table),
+    ):
+        np.savetxt(f"{name}.csv", part, "%g", ",", header=header, comments="")
+    command = [
+        "train",
+        "--data=train.csv",
+        "--method=standard",
+        "--eps=0.1",
+        "--evaluation=fgsm",
+        "--out=run",
+    ]
+    assert (
+        cli.main([*command, "--test_data=swapped.csv"])
+        == cli.main([*command, "--test_data=./train.csv"])
+        == 2
+    )
+    assert "one data set has a, b where the other has b, a" in capsys.readouterr().err
+    assert cli.main([*command, "--test_data=test.csv"]) == 0
+    summary = json.loads((tmp_path / "run/training.json").read_text())
+    assert "on 1,000 random test examples" in summary["evaluation"]
+    assert "are training examples too" in summary["warnings"][0]
+    assert summary["checkpoints"][1]["FGSM"] == pytest.approx(80, abs=6)
+
+
+def test_an_interrupted_overwrite_leaves_no_old_model(tmp_path, monkeypatch):
+    command = ["train", *SPHERE, "--epochs=3", "--out=run"]
+    assert cli.main(command) == 0
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(trainer._Run, "_validate", interrupt)
+    assert cli.main([*command, "--seed=1"]) == 2
+    assert cli.main([*command, "--seed=1", "--overwrite"]) == 130
+    assert not list(tmp_path.glob("run/*/model.json"))
 
 
 def test_the_full_size_recipe_is_accepted(monkeypatch, capsys):
@@ -231,7 +276,11 @@ def test_the_full_size_recipe_is_accepted(monkeypatch, capsys):
 def test_the_verdict_says_which_way_it_came_out(gaps, words):
     entries = [
         table.Entry(
-            "study", method, "last", Scores({"clean": 0.9 + gap / 100 * (method == "TART")}, []), seed
+            "study",
+            method,
+            "last",
+            Scores({"worst case": 0.5, "clean": 0.9 + gap / 100 * (method == "TART")}, []),
+            seed,
         )
         for seed, gap in enumerate(gaps)
         for method in ("TART", "Reverse-TART")
