@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -260,9 +260,16 @@ def _as_outputs(output: Any, batch: int) -> Outputs:
 
 
 def _fingerprints(program: ClosedJaxpr) -> dict[str, str]:
-    weights = hashlib.sha256()
-    for constant in program.consts:
-        is_key = jnp.issubdtype(constant.dtype, jax.dtypes.prng_key)
-        weights.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     text = re.sub(r"0x[0-9a-f]+", "", str(program.jaxpr))
-    return {"weights": weights.hexdigest(), "program": hashlib.sha256(text.encode()).hexdigest()}
+    digests = {"weights": _digest(program.consts), "program": hashlib.sha256(text.encode()).hexdigest()}
+    # A jitted function keeps the arrays that it closes over to itself.
+    inner = list(programs.inner_constants(program.jaxpr))
+    return digests | ({"inner_weights": _digest(inner)} if inner else {})
+
+
+def _digest(arrays: Sequence[Any]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(array) if is_key else array).tobytes())
+    return digest.hexdigest()

@@ -15,6 +15,7 @@ from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack, require_choice
 from jostle.engine.attacks.catalogue import resolve_attack
 from jostle.engine.baselines import non_adaptive, with_baselines
+from jostle.engine.certificates.certificate import ContradictionError, contradictions
 from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import Radius, parse_epsilons
 from jostle.engine.errors import EvaluationWarning, InputError, require_count
@@ -22,7 +23,7 @@ from jostle.engine.findings import Finding
 from jostle.engine.hosts import HostError, Hosts
 from jostle.engine.job import Job, Progress, describe_model
 from jostle.engine.results import runs
-from jostle.engine.results.places import locate
+from jostle.engine.results.places import Place, locate
 from jostle.engine.results.result import Result
 from jostle.engine.subject import Subject
 from jostle.engine.threats import Threat
@@ -94,6 +95,7 @@ def evaluate(
 
     Raises:
         InputError: If the arguments, the data and the model do not fit together.
+        ContradictionError: If an example that is certified in `out` is broken. The result is saved first.
     """
     started, hosts = time.perf_counter(), Hosts.joined() if distributed else Hosts()
     with hosts.together():
@@ -133,6 +135,7 @@ def evaluate(
             warnings.warn(
                 f"{out} already holds this run, so nothing was run again", EvaluationWarning, stacklevel=2
             )
+            _require_consistency(saved, place)
             return saved
         claiming = runs.claim(place, settings, overwrite, job.attack.built_in, started) if place else None
         with claiming or contextlib.nullcontext() as claim:
@@ -147,6 +150,7 @@ def evaluate(
         # No host returns before the result is saved.
         hosts.exchange()
     announce(result.findings[announced:])
+    _require_consistency(result, place)
     return result
 
 
@@ -199,6 +203,11 @@ def _with_budget(attack: Attack, budget: float | None) -> Attack:
     if budget is not None and not isinstance(attack, Auto):
         raise InputError(f"budget goes with the attack auto, not with {attack.name}")
     return attack if budget is None else Auto(budget)
+
+
+def _require_consistency(result: Result, place: Place | None) -> None:
+    if place is not None and (lines := contradictions(result, place.folder)):
+        raise ContradictionError(lines[0])
 
 
 def _require_agreement(hosts: Hosts, settings: dict[str, Any]) -> None:

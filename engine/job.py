@@ -55,8 +55,12 @@ class Job:
         subject = self.subject
         data, threat, stochastic = subject.data, subject.threat, subject.model.stochastic
         shape = data.inputs.shape
+        model = describe_model(subject.model, shape) | {"undeclared_randomness": subject.undeclared}
+        if model["host_code"] and not stochastic:
+            # No fingerprint sees into that code, but its answers tell most models apart.
+            model["answers"] = _brief(np.array([verdict.prediction for verdict in subject.clean.verdicts]))
         return {
-            "model": describe_model(subject.model, shape) | {"undeclared_randomness": subject.undeclared},
+            "model": model,
             "surrogate": subject.surrogate and describe_model(subject.surrogate, shape),
             "data": {
                 "examples": len(data),

@@ -73,6 +73,16 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from equations(inner)
 
 
+def inner_constants(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Yields the arrays that nested programs hold, and those that are written into equations."""
+    for equation in equations(jaxpr):
+        names: list[Any] = list(equation.invars)
+        yield from (name.val for name in names if isinstance(name, Literal) and name.aval.shape)
+        for value in equation.params.values():
+            for body in value if isinstance(value, tuple | list) else [value]:
+                yield from body.consts if isinstance(body, ClosedJaxpr) else ()
+
+
 def has_custom_derivative(equation: JaxprEqn) -> bool:
     """Whether an equation's derivative is a rule from outside JAX, which its program does not show."""
     body = equation.params.get("call_jaxpr")

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 TINY = float(np.finfo(np.float32).tiny)
-_BISECTIONS = 26
+BISECTIONS = 26
 
 
 def fill_level(slopes: Array, caps: Array, total: Array, most: float) -> Array:
@@ -35,5 +35,5 @@ def bisect(fits: Callable[[Array], Array], high: Array) -> tuple[Array, Array]:
         holds = fits(middle)
         return jnp.where(holds, ends[0], middle), jnp.where(holds, middle, ends[1])
 
-    ends: tuple[Array, Array] = lax.fori_loop(0, _BISECTIONS, halve, (jnp.zeros_like(high), high))
+    ends: tuple[Array, Array] = lax.fori_loop(0, BISECTIONS, halve, (jnp.zeros_like(high), high))
     return ends

@@ -155,6 +155,8 @@ class Subject:
 
     def _clean_pass(self, model: Classifier) -> CleanPass:
         clean, shape = self._score(model), self.data.inputs.shape
+        if model.labels_only:
+            return clean
         finite = clean.logits[np.isfinite(clean.logits).all(axis=1)]
         if (
             _within_0_and_1(finite)

@@ -5,13 +5,13 @@ that the true robust accuracy lies between the two. Exits with status 1 if an ex
 broken. Smoothing certifies the smoothed classifier, which is not attacked.
 """
 
-import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from absl import flags
 
-from jostle.engine.certificates.certificate import METHODS, SMOOTHING, Certificate, ContradictionError
+from jostle.engine.certificates.certificate import METHODS, SMOOTHING, Certificate
 from jostle.engine.certificates.certify import certify
 from jostle.engine.errors import InputError
 from jostle.engine.evaluate import evaluate
@@ -34,7 +34,7 @@ def define(values: flags.FlagValues) -> None:
     define.text(
         "out", None, "A folder or a bucket's URL for the certificates, the evaluation and its report."
     )
-    define.switch("overwrite", False, "Replace what is there with other settings.")
+    define.switch("overwrite", False, "Replace a certificate there that has other settings.")
 
 
 def run(values: flags.FlagValues, positional: list[str]) -> int:
@@ -51,33 +51,25 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
         "eps": values.eps,
         "ids": ids,
     }
-    shared |= {name: values[name].value for name in ("seed", "out", "overwrite")}
-    own: dict[str, Any] = {name: values[name].value for name in ("method", "sigma", "samples", "alpha")}
-    try:
-        with display.share_bar("certifying") as progress:
-            certificate = certify(**shared, **own, progress=progress)
-        result = (
-            _attack(values, certificate, shared) if values.empirical and not certificate.smoothed else None
-        )
-        if result is not None:
-            certificate.check(result)
-    except ContradictionError as error:
-        print(f"FAILED: {error}", file=sys.stderr)
-        return 1
+    shared |= {name: values[name].value for name in ("seed", "out")}
+    own: dict[str, Any] = {
+        name: values[name].value for name in ("method", "sigma", "samples", "alpha", "overwrite")
+    }
+    with display.share_bar("certifying") as progress:
+        certificate = certify(**shared, **own, progress=progress)
+    result = _attack(values, certificate, shared) if values.empirical and not certificate.smoothed else None
+    if result is not None:
+        certificate.check(result)
+    radii = np.where(certificate.radius >= 0, certificate.radius, np.array(None))
+    columns = {
+        "id": certificate.ids,
+        "label": certificate.labels,
+        "prediction": certificate.prediction,
+        "certified radius": radii,
+    }
     records = [
-        {
-            "id": i,
-            "label": label,
-            "prediction": prediction,
-            "certified radius": radius if radius >= 0 else None,
-        }
-        for i, label, prediction, radius in zip(
-            *(
-                each.tolist()
-                for each in (certificate.ids, certificate.labels, certificate.prediction, certificate.radius)
-            ),
-            strict=True,
-        )
+        dict(zip(columns, row, strict=True))
+        for row in zip(*(each.tolist() for each in columns.values()), strict=True)
     ]
     sheet = sheets.Sheet(
         f"Certificates of {model.name}", [annexes.about_certificate(certificate, result)], records
@@ -86,15 +78,16 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     if values.out and "://" not in values.out:
         files = sheets.write(sheet, Path(values.out).expanduser(), f"certificate-{values.method}")
         display.show_files(files)
-    if values.out and result is not None:
-        print(f"report: {values.out}/report.html")
     return 0
 
 
 def _attack(values: flags.FlagValues, certificate: Certificate, shared: dict[str, Any]) -> Result:
+    """An evaluation of something else in the folder is left as it is."""
     if values.out:
         (place := locate(values.out)).fetch()
-        if (place.folder / MANIFEST).exists() and certificate.speaks_of(saved := load_result(place.folder)):
-            return saved
+        if (place.folder / MANIFEST).exists():
+            if certificate.speaks_of(saved := load_result(place.folder)):
+                return saved
+            shared = shared | {"out": None}
     with display.progress_bar(certificate.eps) as progress:
         return evaluate(**shared, command=arguments.command_line("certify", values), progress=progress)

@@ -15,6 +15,7 @@ import jax
 import platformdirs
 from absl import flags
 
+from jostle.engine.certificates.certificate import ContradictionError
 from jostle.engine.errors import EvaluationWarning, InputError
 from jostle.experiments import cluster
 
@@ -73,6 +74,9 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
     except (InputError, flags.Error, OSError) as error:
         print(f"jostle: {' '.join(str(error).split())}", file=sys.stderr)
         return cluster.leave(2)
+    except ContradictionError as error:
+        print(f"FAILED: {error}", file=sys.stderr)
+        return cluster.leave(1)
     except jax.errors.JaxRuntimeError as error:
         # The message of a failed callback is a traceback, which ends in its cause.
         print(

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from absl import flags
 
+from jostle.engine.certificates.certificate import contradictions
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.files import read_manifest
 from jostle.engine.findings import Finding
-from jostle.engine.report import annexes, sheets
+from jostle.engine.report import sheets
 from jostle.engine.report.leaderboard import Entrant, leaderboard
 from jostle.engine.results import store
 from jostle.engine.results.result import Result
@@ -34,7 +35,8 @@ def run(values: flags.FlagValues, names: list[str]) -> int:
     if not names:
         raise InputError("give the run folders to compare")
     eps = None if values.eps is None else parse_number(values.eps, "--eps")
-    sheet = leaderboard([_entrant(name) for name in dict.fromkeys(name.rstrip("/") for name in names)], eps)
+    distinct = {name if "://" in name else Path(name).expanduser().resolve(): name for name in names}
+    sheet = leaderboard([_entrant(name.rstrip("/")) for name in distinct.values()], eps)
     display.show_sections(sheet.sections)
     if values.out:
         display.show_files(sheets.write(sheet, Path(values.out).expanduser(), "leaderboard"))
@@ -44,10 +46,10 @@ def run(values: flags.FlagValues, names: list[str]) -> int:
 def _entrant(name: str) -> Entrant:
     folder = store.find_result(name).folder
     result = store.load_result(folder)
-    findings = [*result.findings, *_saved_findings(result, folder)]
-    findings += [Finding("certificate", "fail", line) for line in annexes.contradictions(result, folder)]
+    findings = [*result.findings, *(saved := list(_saved_findings(result, folder)))]
+    findings += [Finding("certificate", "fail", line) for line in contradictions(result, folder)]
     failed, warned = ({each.check for each in findings if each.level == level} for level in ("fail", "warn"))
-    return Entrant(name, result, sorted(failed), sorted(warned - failed))
+    return Entrant(name, result, sorted(failed), sorted(warned - failed), bool(saved))
 
 
 def _saved_findings(result: Result, folder: Path) -> Iterator[Finding]:
@@ -55,7 +57,11 @@ def _saved_findings(result: Result, folder: Path) -> Iterator[Finding]:
         if (path := folder / f"{check}.json").exists():
             saved = read_manifest(path, f"jostle {check}", checking.VERSION)
             try:
-                if same_model(saved["settings"], result.settings):
+                checked = saved["settings"]
+                alike = checked["threat"] == result.settings["threat"] and set(checked["eps"]) & set(
+                    result.eps
+                )
+                if alike and same_model(checked, result.settings):
                     yield from (Finding(**finding) for finding in saved["findings"])
             except (KeyError, TypeError) as error:
                 raise InputError(f"{path} is damaged: {first_line(error)}") from None

@@ -4,8 +4,6 @@ Measures clean and robust accuracy. Exits with status 1 if the attack is known t
 The same command resumes an unfinished RUN. More restarts, budget or radii extend a finished one.
 """
 
-from pathlib import Path
-
 from absl import flags
 
 from jostle.engine.evaluate import evaluate
@@ -49,9 +47,6 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     display.show(result)
     if measure is not None:
         display.show_sections(annexes.about_shift(measure(out=values.out, overwrite=values.overwrite)))
-    disproved = annexes.contradictions(result, Path(values.out).expanduser()) if values.out else []
-    for line in disproved:
-        print(f"FAILED: {line}")
     if values.out:
         print(f"report: {values.out}/report.html")
-    return 0 if result.trusted and not disproved else 1
+    return 0 if result.trusted else 1

@@ -57,6 +57,8 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     options.require(values, "model", "data")
     if "://" in (values.out or ""):
         raise InputError("--out must be a local folder")
+    if not all(map(str.strip, values.model)):
+        raise InputError("--model has an empty entry")
     subjects = [arguments.model_and_examples(values, spec=spec.strip()) for spec in values.model]
     plans = [_plan(values, *subject) for subject in subjects]
     shifts = [shift.planned(values, *subject, arguments.has_images(values, *subject)) for subject in subjects]
@@ -110,6 +112,7 @@ def _plan(values: flags.FlagValues, model: Classifier, examples: Examples) -> tu
     wanted = [name.strip().lower() for name in values.threats]
     for name in wanted:
         require_choice("each of --threats", name, (*FAMILIES, "none"))
+    threat_flags.require_use(values, wanted)
     shape = preflight.fit(model, as_array(examples.x)).shape
     defaults = _default_budgets(shape) if is_image(shape) and options.bounds_from(values) == (0, 1) else {}
     plan, untested = {}, {}

@@ -10,10 +10,13 @@ from typing import Any
 
 from absl import flags
 
+from jostle.engine import preflight
 from jostle.engine.classifier import Classifier
+from jostle.engine.errors import InputError
 from jostle.engine.report import annexes, sheets
 from jostle.engine.shift.measure import measure_shift
 from jostle.engine.shift.record import Shift, load_shift
+from jostle.engine.threats import Linf
 from jostle.experiments import arguments, display, options
 from jostle.experiments.datasets import shifted, sources
 
@@ -41,7 +44,18 @@ def planned(
     values: flags.FlagValues, model: Classifier, examples: sources.Examples, corruptions: bool
 ) -> Callable[..., Shift] | None:
     """Opens the sets that the flags name. Returns what measures them, or None if there are none."""
-    sets = shifted.read(values.shift, model, examples, arguments.hints(values), arguments.framing(values))
+    sets = (
+        shifted.read(values.shift, model, examples, arguments.selection(values, values.examples))
+        if values.shift
+        else {}
+    )
+    for name, (x, y) in sets.items():
+        # Before any attack is run. One of a family of corrupted sets stands for the others.
+        if isinstance(name, str) or name[2] == 1:
+            try:
+                preflight.prepare_data(model, x, y, Linf(options.bounds_from(values)), (), None, None)
+            except InputError as error:
+                raise InputError(f"in {name if isinstance(name, str) else name[0]}, {error}") from error
     keywords: dict[str, Any] = {
         "corruptions": corruptions if values.corruptions is None else values.corruptions,
         "bounds": options.bounds_from(values),

@@ -1,5 +1,7 @@
 """The flags of the threats that are no norm balls."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,14 +50,19 @@ def build(values: flags.FlagValues, name: str) -> Threat:
     return kind(options.bounds_from(values), **{field: values[field].value for field in kind.settings})
 
 
+def require_use(values: flags.FlagValues, threats: Sequence[str]) -> None:
+    used = {flag for name in threats for flag in _OWN_FLAGS.get(name, ())}
+    for flag in itertools.chain(*_OWN_FLAGS.values()):
+        if flag not in used and flag in values and values[flag].present:
+            raise InputError(f"--{flag} does not apply to the threat {' or '.join(threats)}")
+
+
 def read(values: flags.FlagValues) -> arguments.Arguments:
     """Like `arguments.read`, under any threat."""
     name = values.threat or values.norm
     if values["norm"].present and name != values.norm:
         raise InputError("give --threat or --norm, not both")
-    for flag in {flag for own in _OWN_FLAGS.values() for flag in own} - set(_OWN_FLAGS.get(name, ())):
-        if values[flag].present:
-            raise InputError(f"--{flag} does not apply to the threat {name}")
+    require_use(values, [name])
     if name != _UNIVERSAL:
         return arguments.read(values, build(values, name))
     options.require(values, "eps", "patch_examples")

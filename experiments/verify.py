@@ -6,7 +6,7 @@ figures must follow from the verdicts, and no broken example may be certified. E
 
 from absl import flags
 
-from jostle.engine.report import annexes
+from jostle.engine.certificates.certificate import contradictions
 from jostle.engine.results import places, store
 from jostle.engine.results.recheck import recheck
 from jostle.engine.results.result import Status
@@ -24,7 +24,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     problems = recheck(result, loading.model_of_run(result, folder, values.model))
     if not store.summary_holds(folder, result):
         problems.append(f"the summary in {places.MANIFEST} does not follow from the stored verdicts")
-    problems += annexes.contradictions(result, folder)
+    problems += contradictions(result, folder)
     for problem in problems:
         print(f"FAILED: {problem}")
     if not problems:

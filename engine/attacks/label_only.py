@@ -22,7 +22,7 @@ from jostle.engine.attacks.base import DistanceAttack, Item, Kernel, Reply, Roun
 from jostle.engine.keys import derive_key
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.solvers import TINY
-from jostle.engine.threats import Ball, Linf
+from jostle.engine.threats import L2, Ball, Linf
 
 _SEEKING, _BISECTING, _PROBING, _STEPPING = range(4)
 _FIRST_PROBES, _PROBE_LENGTH, _MEMORY, _MOST_HALVINGS = 30, 0.05, 0.5, 8
@@ -232,6 +232,7 @@ class LabelOnly(DistanceAttack):
 
     queries: int = 5000
     restarts: int = 1
+    threats = (Linf, L2)
 
     def kernel(self, threat: Ball) -> HopKernel:
         return HopKernel()

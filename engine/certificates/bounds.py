@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jostle.engine import programs
 from jostle.engine.certificates.network import PRODUCTS, Network
+from jostle.engine.certificates.rewrites import FAR
 from jostle.engine.solvers import TINY
 from jostle.engine.threats import Ball
 
@@ -24,6 +25,7 @@ FLAT, ADAPTIVE, PARALLEL = range(3)
 """The lines around a ReLU: constants, which gives interval bounds; CROWN's; and Wong and Kolter's."""
 # Every bound gives up this share of the terms that it is summed from, for their rounding in float32.
 _SLACK = 2.0**-15
+_ROUNDING = 2.0**-22
 
 
 class Interval(NamedTuple):
@@ -57,9 +59,10 @@ def propagate(network: Network, question: Question, known: Sequence[Interval]) -
             return _through_linear(equation, arguments)
         a, b = (each if isinstance(each, Interval) else Interval(each, each) for each in arguments)
         tight = known[len(found)]
-        gap = Interval(
-            jnp.maximum(a.lower - b.upper, tight.lower), jnp.minimum(a.upper - b.lower, tight.upper)
-        )
+        low, high = a.lower - b.upper, a.upper - b.lower
+        # Beside a large constant, the rounding of a difference can exceed the other operand.
+        low, high = low - _ROUNDING * jnp.abs(low), high + _ROUNDING * jnp.abs(high)
+        gap = Interval(jnp.maximum(low, tight.lower), jnp.minimum(high, tight.upper))
         found.append(gap)
         least = jnp.maximum(a.lower - jnp.minimum(gap.upper, 0), b.lower + jnp.maximum(gap.lower, 0))
         most = jnp.minimum(a.upper - jnp.minimum(gap.lower, 0), b.upper + jnp.maximum(gap.upper, 0))
@@ -80,7 +83,13 @@ def _through_linear(equation: JaxprEqn, arguments: Sequence[Any]) -> list[Interv
 
     name, middles = equation.primitive.name, apply(arguments, *centres)
     if name in PRODUCTS:
-        spreads = apply([each if isinstance(each, Interval) else jnp.abs(each) for each in arguments], *radii)
+        spreads = apply(
+            [
+                each if isinstance(each, Interval) else jnp.abs(jnp.asarray(each, radii[0].dtype))
+                for each in arguments
+            ],
+            *radii,
+        )
     elif name in ("neg", "sub"):
         spreads = [functools.reduce(jnp.add, radii)]
     else:
@@ -112,7 +121,7 @@ def lower_bounds(
                 if not network.is_kink(equation) or len(seen) > kink:
                     return programs.bind(equation, arguments)
                 seen.append(arguments[0] - arguments[1])
-                return [arguments[1] + _relaxed_relu(seen[-1], offset, gaps[len(seen) - 1], row[2])]
+                return [_relaxed_max(*jnp.broadcast_arrays(*arguments), offset, gaps[len(seen) - 1], row[2])]
 
             logits = _run(network, question.weights, x[None], rule)
             return jnp.ravel([*seen, logits][kink])
@@ -122,19 +131,21 @@ def lower_bounds(
         weights = (places == row[0]).astype(clean.dtype) - (places == row[1])
         gradient, offset = pull(weights)
         fall = _greatest_fall(question, gradient)
-        slack = _SLACK * (jnp.max(jnp.abs(clean)) + jnp.abs(offset) + fall)
-        least: Array = jnp.sum(weights * clean) + offset - fall - slack
+        # A class may be ruled out with minus infinity.
+        terms = jnp.where(weights != 0, weights * jnp.maximum(clean, -FAR), 0)
+        size = jnp.sum(jnp.abs(terms)) + jnp.sum(jnp.abs(gradient * question.x)) + jnp.abs(offset) + fall
+        least: Array = jnp.sum(terms) + offset - fall - _SLACK * size
         return least
 
     return jax.vmap(bound)(rows)
 
 
 @jax.custom_vjp
-def _relaxed_relu(gap: Array, offset: Array, interval: Interval, lines: Array) -> Array:
-    return jnp.maximum(gap, 0)
+def _relaxed_max(a: Array, b: Array, offset: Array, interval: Interval, lines: Array) -> Array:
+    return jnp.maximum(a, b)
 
 
-def _pass_back(kept: tuple[Array, Interval, Array], cotangent: Array) -> tuple[Array, Array, None, None]:
+def _pass_back(kept: tuple[Array, Interval, Array], cotangent: Array) -> tuple[Any, ...]:
     gap, (lower, upper), lines = kept
     unstable, from_below = (lower < 0) & (upper > 0), cotangent >= 0
     chord = jnp.where(unstable, upper / jnp.where(unstable, upper - lower, 1), lower >= 0)
@@ -146,11 +157,12 @@ def _pass_back(kept: tuple[Array, Interval, Array], cotangent: Array) -> tuple[A
     )
     # An interval that has overflowed must spoil the bound, and not pass for a stable unit.
     intercept += 0 * (upper - lower)
-    return cotangent * slope, jnp.sum(cotangent * (slope * gap + intercept - jnp.maximum(gap, 0))), None, None
+    offset = jnp.sum(cotangent * (slope * gap - jnp.maximum(gap, 0) + intercept))
+    return cotangent * slope, cotangent * (1 - slope), offset, None, None
 
 
-_relaxed_relu.defvjp(
-    lambda gap, _, interval, lines: (jnp.maximum(gap, 0), (gap, interval, lines)), _pass_back
+_relaxed_max.defvjp(
+    lambda a, b, _, interval, lines: (jnp.maximum(a, b), (a - b, interval, lines)), _pass_back
 )
 
 

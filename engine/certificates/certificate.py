@@ -1,7 +1,9 @@
 """What has been proved of each example, and how that stands beside an attack."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -139,3 +141,25 @@ def load_certificate(path: str | Path) -> Certificate:
         raise
     except (LookupError, TypeError, ValueError, RecursionError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}") from None
+
+
+def certificates_of(result: Result, folder: Path) -> Iterator[Certificate]:
+    """Yields those in a run's folder that are of its model and examples."""
+    for path in filter(Path.exists, (file_in(folder, method) for method in METHODS)):
+        each = load_certificate(path)
+        if each.speaks_of(result) or (each.smoothed and same_subject(each.settings, result.settings)):
+            yield each
+
+
+def contradictions(result: Result, folder: Path) -> list[str]:
+    """One line for each certificate in a run's folder that its result disproves."""
+    lines = []
+    # The report tells of a certificate that cannot be read.
+    with contextlib.suppress(InputError):
+        for certificate in certificates_of(result, folder):
+            try:
+                if not certificate.smoothed:
+                    certificate.check(result)
+            except ContradictionError as error:
+                lines.append(str(error))
+    return lines

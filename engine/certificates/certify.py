@@ -86,12 +86,12 @@ def certify(
     if sigma is None:
         proof = _by_bounds(job, crown=method == "crown")
     else:
-        proof = _by_smoothing(job, sigma, samples, alpha)
+        proof, settings["reach"] = _by_smoothing(job, sigma, samples, alpha)
         settings |= {"sigma": float(sigma), "samples": int(samples), "alpha": float(alpha), "seed": int(seed)}
     announce([finding for finding in job.subject.first_findings() if finding.check == "clean_accuracy"])
     if out is None:
         return _prove(job, proof, settings, progress)
-    with annex(out, "certificate") as (folder, result):
+    with annex(out, f"certificate-{method}") as (folder, result):
         path = file_in(folder, method)
         saved = load_certificate(path) if path.exists() and not overwrite else None
         if saved and (changed := runs.differences(saved.settings, settings)):
@@ -151,7 +151,8 @@ def _by_bounds(job: Job, crown: bool) -> Proof:
     return proof
 
 
-def _by_smoothing(job: Job, sigma: float, samples: int, alpha: float) -> Proof:
+def _by_smoothing(job: Job, sigma: float, samples: int, alpha: float) -> tuple[Proof, float]:
+    """Also returns the radius that a unanimous vote certifies."""
     require_positive("sigma", sigma)
     require_count("samples", samples, most=_MOST_SAMPLES)
     if not isinstance(alpha, float) or not 0 < alpha < 0.5:
@@ -175,4 +176,4 @@ def _by_smoothing(job: Job, sigma: float, samples: int, alpha: float) -> Proof:
         # The theorem covers the open ball.
         return chosen, math.nextafter(radius / shrinkage, -math.inf)
 
-    return proof
+    return proof, reach

@@ -15,6 +15,8 @@ from jostle.engine.threats import Ball, Linf
 
 # Bounds are computed in batches whose cotangents hold about this many values, on a CPU and elsewhere.
 _CPU_VALUES, _ACCELERATOR_VALUES = 2**20, 2**27
+# A smaller lead could round to a tie in a softmax.
+_SOFTMAX_RESOLUTION = 2.0**-20
 _LEAST_ROWS, _MOST_ROWS = 8, 4096
 
 
@@ -52,7 +54,8 @@ class Prover:
         )
 
         def lead() -> float:
-            return float(self._lower(layers, question, gaps, rows).reshape(len(kinds), -1).max(axis=0).min())
+            least = self._lower(layers, question, gaps, rows).reshape(len(kinds), -1).max(axis=0).min()
+            return float(least) - _SOFTMAX_RESOLUTION * self._network.normalises
 
         if (first := lead()) > 0 or not crown or layers < 2:
             return first

@@ -1,6 +1,5 @@
 """What reports say of certificates and of natural shift."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,7 @@ from jostle.engine.certificates.certificate import (
     METHODS,
     Certificate,
     ContradictionError,
-    file_in,
-    load_certificate,
+    certificates_of,
 )
 from jostle.engine.epsilons import format_epsilon
 from jostle.engine.errors import InputError
@@ -34,25 +32,6 @@ def sections(result: Result, folder: Path) -> list[Section]:
     except InputError as error:
         found.append(Section("Certificates and natural shift", lines=[f"Not shown: {error}."]))
     return found
-
-
-def certificates_of(result: Result, folder: Path) -> Iterator[Certificate]:
-    for path in filter(Path.exists, (file_in(folder, method) for method in METHODS)):
-        each = load_certificate(path)
-        if each.speaks_of(result) or (each.smoothed and same_subject(each.settings, result.settings)):
-            yield each
-
-
-def contradictions(result: Result, folder: Path) -> list[str]:
-    """One line for each certificate in a run's folder that its result disproves."""
-    lines = []
-    for certificate in certificates_of(result, folder):
-        try:
-            if not certificate.smoothed:
-                certificate.check(result)
-        except ContradictionError as error:
-            lines.append(str(error))
-    return lines
 
 
 def about_certificate(certificate: Certificate, result: Result | None) -> Section:
@@ -88,7 +67,11 @@ def _bracket(certificate: Certificate, result: Result | None, eps: float) -> tup
 def _about_smoothing(certificate: Certificate, heading: str) -> Section:
     settings = certificate.settings
     rows = [
-        (format_epsilon(eps), f"{certificate.certified_accuracy(eps):.2%}", UNTESTED)
+        (
+            format_epsilon(eps),
+            f"{certificate.certified_accuracy(eps):.2%}" if eps < settings["reach"] else "beyond this sigma",
+            UNTESTED,
+        )
         for eps in certificate.eps
     ]
     lines = [

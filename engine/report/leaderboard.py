@@ -23,12 +23,16 @@ _UNEQUAL = 1.1
 
 
 class Entrant(NamedTuple):
-    """A saved run, with the names of the checks that it failed and of those that warned."""
+    """A saved run, with the names of the checks that it failed and of those that warned.
+
+    It is `diagnosed` if any checks beyond its own were run.
+    """
 
     name: str
     result: Result
     failed: Sequence[str] = ()
     warned: Sequence[str] = ()
+    diagnosed: bool = False
 
 
 class _Group(NamedTuple):
@@ -89,7 +93,7 @@ def _differences(entrant: Entrant, group: _Group) -> list[str]:
         found.append(f"has the threat {own['norm']}, not {other['norm']}")
     elif changed := [name for name in own if own[name] != other.get(name)]:
         found.append(f"differs in the threat's {listed(changed)}")
-    elif not any(_shared(group.eps, entrant.result)):
+    elif not _shared(group.eps, entrant.result):
         found.append(f"was run at eps {_radii(entrant.result.eps)}, not {_radii(group.eps)}")
     if not same_examples(ours, theirs):
         counts = (each["data"]["examples"] for each in (ours, theirs))
@@ -125,7 +129,8 @@ def _ranking(entrants: Sequence[Entrant], eps: float) -> tuple[Section, list[dic
                 _attack(result),
                 f"{passes[place]:,}",
                 *[f"{early[place]:.2%} ({early_rank}.)"] * unequal,
-                ", ".join([*entrant.failed, *(f"{name} (warning)" for name in entrant.warned)]) or "none",
+                ", ".join([*entrant.failed, *(f"{name} (warning)" for name in entrant.warned)])
+                or ("none" if entrant.diagnosed else "none; not diagnosed"),
             )
         )
     columns = ["run", "clean", "robust", "95% interval", "against the next", "attack", "passes"]
@@ -172,6 +177,7 @@ def _record(entrant: Entrant) -> dict[str, Any]:
         "attack": content.attack_call(settings["attack"]),
         "passes": result.cost.passes,
         "failed checks": " ".join(entrant.failed),
+        "diagnosed": entrant.diagnosed,
         "warnings": " ".join(entrant.warned),
     }
 

@@ -21,6 +21,9 @@ def annex(out: str | Path, prefix: str) -> Iterator[tuple[Path, Result | None]]:
     with locked(place.folder, place.name):
         result = store.load_result(place.folder) if (place.folder / MANIFEST).exists() else None
         yield place.folder, result
+        # The pages that a command drew from the earlier files.
+        for suffix in ("html", "md", "csv"):
+            (place.folder / f"{prefix}.{suffix}").unlink(missing_ok=True)
         place.publish(prefix)
         if result is not None:
             from jostle.engine.report import pages  # Matplotlib takes a second to import.

@@ -22,7 +22,8 @@ def verifier_for(result: Result, model: Classifier) -> Verifier:
     if settings["model"]["undeclared_randomness"]:
         model = with_fresh_draws(model)
     fits = model.input_shape is None or tuple(model.input_shape) == shape
-    if not fits or model.fingerprints(shape)["weights"] != settings["model"]["weights"]:
+    names = settings["model"].keys() & {"weights", "inner_weights"}
+    if not fits or any(model.fingerprints(shape).get(name) != settings["model"][name] for name in names):
         raise InputError(f"the weights of {model.name} are not those that this run evaluated")
     layout = choose_layout(model, shape, None)
     return Verifier(model, result.threat, data, settings["seed"], layout.verifier_batch, layout.streams)

@@ -9,8 +9,10 @@ def same_model(first: Settings, second: Settings) -> bool:
     ours, theirs = first["model"], second["model"]
     # The digest of the program may change with JAX's version.
     comparable = first["versions"]["jax"] == second["versions"]["jax"]
-    names = ["weights", "defence", "stochastic", "abstains", *["program"] * comparable]
-    return all(ours[name] == theirs[name] for name in names)
+    names = ["weights", "inner_weights", "defence", "stochastic", "abstains", *["program"] * comparable]
+    if ours["host_code"] or theirs["host_code"]:
+        names += ["name", "source", *["answers"] * same_examples(first, second)]
+    return all(ours.get(name) == theirs.get(name) for name in names)
 
 
 def same_examples(first: Settings, second: Settings) -> bool:

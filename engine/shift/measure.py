@@ -92,18 +92,27 @@ def measure_shift(
     if out is None:
         return Shift(settings, _accuracy(usual), tuple(measurements()))
     with annex(out, "shift") as (folder, _):
-        earlier = load_shift(folder) if (folder / FILE).exists() and not overwrite else None
-        if earlier and not same_subject(earlier.settings, settings):
-            raise InputError(
-                f"{out} holds the shift of another model or other examples; choose another folder, or "
-                "overwrite it"
-            )
+        earlier = _earlier(folder, settings, overwrite)
         shift = Shift(settings, _accuracy(usual), tuple(measurements()))
-        merged = {
-            each[:3]: each for each in (*(earlier.measurements if earlier else ()), *shift.measurements)
-        }
+        merged = {each[:3]: each for each in (*earlier, *shift.measurements)}
         dataclasses.replace(shift, measurements=tuple(merged.values())).save(folder)
     return shift
+
+
+def _earlier(folder: Path, settings: dict[str, Any], overwrite: bool) -> tuple[Measurement, ...]:
+    """The measurements in a folder that are of the same model and examples."""
+    try:
+        if not (folder / FILE).exists():
+            return ()
+        if same_subject((earlier := load_shift(folder)).settings, settings):
+            return earlier.measurements
+        raise InputError(
+            f"{folder} holds the shift of another model or other examples; choose another folder, or overwrite it"
+        )
+    except InputError:
+        if not overwrite:
+            raise
+        return ()
 
 
 def _has_range(inputs: Inputs) -> bool:

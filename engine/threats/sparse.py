@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jostle.engine.solvers import bisect
+from jostle.engine.solvers import BISECTIONS
 from jostle.engine.threats.base import Threat
 
 
@@ -38,5 +38,13 @@ class L0(Threat):
 
     def keep_best(self, x: Array, point: Array, scores: Array, eps: Array) -> Array:
         """Takes the pixels of `point` that have the highest positive scores: never more than `eps`."""
-        _, least = bisect(lambda least: jnp.sum(scores > least) <= eps, jnp.max(scores))
-        return jnp.where(scores > least, point, x)
+
+        # The loop hands on the very mask that it counted. XLA may round `scores` anew for each use.
+        def halve(_: int, known: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            low, high, chosen = known
+            mask = scores > (middle := (low + high) / 2)
+            fits = jnp.sum(mask) <= eps
+            return jnp.where(fits, low, middle), jnp.where(fits, middle, high), jnp.where(fits, mask, chosen)
+
+        start = (jnp.zeros((), scores.dtype), jnp.maximum(jnp.max(scores), 0), jnp.zeros(scores.shape, bool))
+        return jnp.where(lax.fori_loop(0, BISECTIONS, halve, start)[2], point, x)

@@ -17,26 +17,26 @@ _LABELS = "labels.npy"
 Sets = dict[Name, tuple[Any, Any]]
 
 
-def read(
-    specs: Sequence[str], model: Classifier, usual: sources.Examples, hints: Hints, framing: sources.Framing
-) -> Sets:
-    """Opens each `[NAME=]DATA`. `hints` and `framing` are those of the usual test set."""
+def read(specs: Sequence[str], model: Classifier, usual: sources.Examples, like: sources.Selection) -> Sets:
+    """Opens each `[NAME=]DATA`. `usual` are the test examples, which were read from `like`."""
     sets: Sets = {}
     for spec in map(str.strip, specs):
         name, _, where = ("", "", spec) if Path(spec).expanduser().exists() else spec.rpartition("=")
+        if not where.strip():
+            raise InputError("--shift has an empty entry")
         path = Path(where.strip()).expanduser()
         name = name.strip() or (path.resolve().name if path.is_dir() else path.stem)
         if (path / _LABELS).is_file():
             found = _corrupted_sets(name, path, usual)
         else:
-            found = {name: _test_set(where.strip(), model, hints, framing)[:2]}
+            found = {name: _test_set(where.strip(), model, like)[:2]}
         if sets.keys() & found.keys():
             raise InputError(f"two of --shift are named {name}; tell them apart as NAME=DATA")
         sets |= found
     return sets
 
 
-def _test_set(spec: str, model: Classifier, hints: Hints, framing: sources.Framing) -> sources.Examples:
+def _test_set(spec: str, model: Classifier, like: sources.Selection) -> sources.Examples:
     # CIFAR-10.1 comes as cifar10.1_v6_data.npy and cifar10.1_v6_labels.npy.
     if spec.endswith("data.npy"):
         return sources.Selection(spec, hints=Hints(labels=spec.removesuffix("data.npy") + _LABELS)).examples(
@@ -46,11 +46,14 @@ def _test_set(spec: str, model: Classifier, hints: Hints, framing: sources.Frami
         raise InputError(
             f"name the inputs NAME_data.npy, with NAME_{_LABELS} beside them, or save {spec} as npz"
         )
+    hints = like.hints
     shared = Hints(label_column=hints.label_column, features=hints.features, classes=hints.classes)
     try:
-        selection = sources.Selection(spec, hints=shared, framing=framing)
+        selection = sources.Selection(spec, hints=shared, framing=like.framing)
     except UnusedHint:
         selection = sources.Selection(spec)
+    if spec.lower().endswith((".csv", ".tsv", ".txt")):
+        selection.require_order_of(like)
     return selection.examples(model)
 
 

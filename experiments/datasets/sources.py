@@ -71,7 +71,8 @@ class Selection:
         ends = re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", span)
         if ends is None:
             raise InputError(f"--examples must be START:STOP, such as 0:1000, not {span!r}")
-        self._source, self._framing = _open(spec, hints or Hints()), framing or Framing()
+        self.hints, self.framing = hints or Hints(), framing or Framing()
+        self._source = _open(spec, self.hints)
         x, y = self._source.x, self._source.y
         if not isinstance(x, Pictures):
             if not x.ndim or x.shape[:1] != y.shape[:1]:
@@ -79,7 +80,7 @@ class Selection:
                     f"inputs and labels in {spec} must have one row per example, "
                     f"but have shapes {x.shape} and {y.shape}"
                 )
-            if self._framing != Framing():
+            if self.framing != Framing():
                 raise UnusedHint(f"--image_shape, --crop_share and --interpolation do not apply to {spec}")
         start, stop = int(ends[1] or 0), int(ends[2] or len(y))
         if not start < stop <= len(y):
@@ -108,7 +109,7 @@ class Selection:
         x = self._source.x
         if not isinstance(x, Pictures):
             return [x.shape[1:]]
-        shape = self._framing.image_shape or _image_size(model) or x.size(int(self.index[0]))
+        shape = self.framing.image_shape or _image_size(model) or x.size(int(self.index[0]))
         # Colour comes first: a colour model may take grey by broadcasting, which would narrow the attack.
         return [shape] if len(shape) == 3 else [(*shape, 3), (*shape, 1)]
 
@@ -149,7 +150,7 @@ class Selection:
 
     def _resizing(self, model: Classifier | None, shape: tuple[int, ...]) -> Resizing | None:
         own = model.resizing if model else None
-        given = {name: value for name in Resizing._fields if (value := getattr(self._framing, name))}
+        given = {name: value for name in Resizing._fields if (value := getattr(self.framing, name))}
         if given:
             return (own or Resizing())._replace(**given)
         # Images that all have the model's size have been through its transform already.

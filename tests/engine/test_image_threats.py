@@ -130,6 +130,16 @@ def test_the_other_l0_attacks_come_near_it(attack):
         assert np.median(result.distances / fewest) <= 1.1
 
 
+def test_l0_never_proposes_a_pixel_too_many_to_a_model_that_abstains():
+    model, x, y = confident()
+    abstaining = jostle.Classifier(affine, case().params, reject=lambda logits, _: logits.max(axis=1) < -999)
+    plain, result = (
+        jostle.evaluate(each, x, y, jostle.L0(), 2, attack="sparse-pgd") for each in (model, abstaining)
+    )
+    assert result.cost.rejected == 0
+    assert_array_equal(result.robust(), plain.robust())
+
+
 def test_l0_on_a_table_respects_the_mask_and_a_stochastic_model_is_scored():
     made, mask = linear(), np.arange(12) % 2
     noisy = jostle.Classifier(lambda params, x, key: affine(params, x), made.params, stochastic=True)

@@ -37,6 +37,9 @@ class Auto(Attack):
                 f"budget is a multiple of the default effort, up to {MAX_BUDGET:,}; not {self.budget:g}"
             )
 
+    def check(self, ledger: Ledger, threat: Threat) -> None:
+        schedules.check(ledger, threat)
+
     def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
         if not isinstance(threat, Ball) or ledger.lenses.true.labels_only:
             return schedules.rounds(ledger, threat, self.budget)

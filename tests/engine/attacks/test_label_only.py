@@ -1,4 +1,5 @@
 import functools
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +53,21 @@ def test_the_default_attack_takes_python_code_that_gives_labels(monkeypatch):
     result = jostle.evaluate(model, case.x, case.y, threat, eps)
     assert result.trusted
     assert_array_equal(result.robust(), case.robust(threat, eps))
+
+
+def test_models_that_are_python_code_are_told_apart_and_threats_with_no_attack_are_refused():
+    case = linear(classes=2, examples=6)
+    models = [
+        jostle.Classifier.from_labels(lambda x, flip=flip: (x[:, 0] > 0.5) ^ flip, 2)
+        for flip in (False, True)
+    ]
+    with warnings.catch_warnings(action="ignore"):
+        results = [jostle.evaluate(model, case.x, case.y, jostle.L2(), 0) for model in models]
+        with pytest.raises(jostle.InputError, match="one model"):
+            jostle.Union([(result, 0) for result in results])
+        for threat in (jostle.L1(), jostle.L0()):
+            with pytest.raises(jostle.InputError, match=f"no attack under {threat.name}"):
+                jostle.evaluate(models[0], case.x, case.y, threat, 1)
 
 
 @pytest.mark.filterwarnings("ignore:the top logit")

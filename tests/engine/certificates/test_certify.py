@@ -1,4 +1,6 @@
 import dataclasses
+import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -82,6 +84,63 @@ def test_bounds_are_exact_on_a_linear_model(threat, method):
         assert_array_equal(certificate.certified(eps), case.robust(threat, eps))
 
 
+@pytest.mark.parametrize(
+    ("hidden", "last"),
+    [
+        (lambda h: jax.nn.relu(jnp.maximum(h, -1e9)), jax.nn.log_softmax),
+        (lambda h: jnp.clip(jnp.clip(h, -jnp.inf, jnp.inf), 0, 1e7), jax.nn.softmax),
+        (jax.nn.leaky_relu, lambda z: jnp.concatenate([z, jnp.full((len(z), 1), -jnp.inf)], axis=1)),
+        (lambda h: jax.nn.hard_tanh(2 * h - 1), lambda z: z),
+    ],
+)
+def test_large_limits_branches_integer_weights_and_a_softmax(hidden, last):
+    random = np.random.default_rng(0)
+    counts, second = (
+        random.integers(-128, -100, (6, 8)).astype(np.int8),
+        random.normal(size=(8, 3)).astype("f"),
+    )
+    counts[::2] = -1 - counts[::2]
+    counts[1, :4] = -128
+
+    def logits(x):
+        return hidden((x - 0.5) @ counts / 100 + np.linspace(-1, 1, 8, dtype="f")) @ second
+
+    model, x = jostle.Classifier(lambda _, x: last(logits(x))), random.random((30, 6), np.float32)
+    y, radii = np.argmax(model(x), axis=1), np.geomspace(1e-3, 0.3, 8)
+    corners = np.array(list(itertools.product([-1, 0, 1], repeat=6)), np.float32)
+    for method in ("ibp", "crown"):
+        radius = jostle.certify(model, x, y, jostle.Linf(), radii, method=method).radius
+        points = np.clip(x[:, None] + radius[:, None, None] * corners, 0, 1).astype("f")
+        assert np.all(np.argmax(logits(points), axis=2) == y[:, None])
+        assert np.median(radius) > 0.01
+
+
+def test_an_imported_pytorch_network_is_certified():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(12, 8), torch.nn.ReLU6(), torch.nn.Linear(8, 8), torch.nn.LeakyReLU(0.2)]
+    net = torch.nn.Sequential(*layers, torch.nn.Linear(8, 3, bias=False), torch.nn.LogSoftmax(1)).eval()
+    model, x = jostle.from_torch(net, input_shape=(12,)), linear().x[:20]
+    subject = (model, x, np.argmax(model(x), axis=1), jostle.Linf(), [0.001, 0.03, 0.1, 0.3])
+    certificate = jostle.certify(*subject)
+    certificate.check(jostle.evaluate(*subject, attack="pgd"))
+    assert certificate.certified_accuracy(0.001) > 0.8
+
+
+def test_weights_inside_a_jitted_function_tell_models_apart(tmp_path):
+    case = linear()
+    first, second = (
+        jostle.Classifier(lambda _, x, inner=jax.jit(functools.partial(affine, params)): inner(x))
+        for params in (case.params, (-case.w, -case.params[1]))
+    )
+    jostle.certify(first, case.x, case.y, jostle.Linf(), 0.01, out=tmp_path)
+    with (
+        pytest.raises(jostle.InputError, match=r"differs in model\.inner_weights"),
+        pytest.warns(match="chance"),
+    ):
+        jostle.certify(second, case.x, case.y, jostle.Linf(), 0.01, out=tmp_path)
+
+
 def test_the_box_and_the_mask_count_in_the_models_favour():
     model = jostle.Classifier(lambda _, x: x.sum(axis=1) - 0.5)
     x, y = np.array([[1.0, 0.0], [0.5, 0.5]], np.float32), np.ones(2)
@@ -102,11 +161,11 @@ def test_most_of_the_exactly_robust_digits_are_certified_and_no_other():
     ("step", "name"),
     [
         (jnp.tanh, "tanh"),
-        (jax.nn.softmax, "exp; if that is a softmax"),
+        (lambda x: jax.nn.softmax(x) * jnp.arange(4), "exp"),
         (lambda x: x * x[:, ::-1], "mul by a value that depends on the input"),
         (lambda x: 1 / (x + 99), "div by a value"),
         (jostle.bpda(jnp.round), "round"),
-        (jax.nn.leaky_relu, "ge; write a leaky ReLU"),
+        (lambda x: jnp.where(x > 1, x, 0), "gt, unless it chooses between two lines where they meet"),
         (lambda x: x.astype(jnp.bfloat16).astype(jnp.float32), "convert_element_type to bfloat16"),
         (lambda x: lax.fori_loop(0, 2, lambda _, x: 2 * x, x), "scan"),
     ],
@@ -163,6 +222,8 @@ def test_the_report_brackets_the_accuracy_and_a_contradiction_is_an_error(tmp_pa
     dataclasses.replace(certificate, radius=np.full(60, eps)).save(path)
     with pytest.raises(jostle.ContradictionError, match="both certified and broken"):
         jostle.certify(*subject, out=tmp_path)
+    with pytest.raises(jostle.ContradictionError), pytest.warns(match="already holds"):
+        jostle.evaluate(*subject, attack="fgsm", out=tmp_path)
     assert "ERROR" in (tmp_path / "report.html").read_text()
     other = jostle.Classifier(affine, (case.w * 2, case.params[1] * 2))
     with pytest.raises(jostle.InputError, match="differ in their model"):
