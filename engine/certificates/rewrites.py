@@ -1,4 +1,4 @@
-"""Writes a traced model with maxima wherever that changes none of its values, or no margin between classes."""
+"""Writes a traced model with maxima, wherever that changes no margin between its classes."""
 
 import itertools
 from collections.abc import Callable, Sequence

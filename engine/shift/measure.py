@@ -107,7 +107,8 @@ def _earlier(folder: Path, settings: dict[str, Any], overwrite: bool) -> tuple[M
         if same_subject((earlier := load_shift(folder)).settings, settings):
             return earlier.measurements
         raise InputError(
-            f"{folder} holds the shift of another model or other examples; choose another folder, or overwrite it"
+            f"{folder} holds the shift of another model or other examples; choose another folder, or "
+            "overwrite it"
         )
     except InputError:
         if not overwrite:

@@ -1,4 +1,3 @@
-import functools
 import warnings
 
 import jax.numpy as jnp
@@ -7,7 +6,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jostle
-from jostle.engine.attacks.auto import schedules
 from support import affine, assert_breaks_hold, linear
 
 
@@ -44,7 +42,7 @@ def test_it_reads_nothing_but_the_decision_and_reaches_a_target():
 
 
 def test_the_default_attack_takes_python_code_that_gives_labels(monkeypatch):
-    monkeypatch.setattr(schedules, "LabelOnly", functools.partial(jostle.LabelOnly, 800))
+    monkeypatch.setattr(jostle.LabelOnly.__init__, "__defaults__", (800, 1))
     case, threat = linear(classes=2, examples=6), jostle.L2()
     model = jostle.Classifier.from_labels(
         lambda x: affine(case.params, np.asarray(x)).argmax(axis=1).tolist(), 2

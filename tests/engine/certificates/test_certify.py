@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import itertools
 
 import jax
@@ -130,8 +129,8 @@ def test_an_imported_pytorch_network_is_certified():
 def test_weights_inside_a_jitted_function_tell_models_apart(tmp_path):
     case = linear()
     first, second = (
-        jostle.Classifier(lambda _, x, inner=jax.jit(functools.partial(affine, params)): inner(x))
-        for params in (case.params, (-case.w, -case.params[1]))
+        jostle.Classifier(jax.jit(lambda _, x, sign=sign: affine([sign * each for each in case.params], x)))
+        for sign in (1, -1)
     )
     jostle.certify(first, case.x, case.y, jostle.Linf(), 0.01, out=tmp_path)
     with (
