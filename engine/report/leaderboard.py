@@ -107,14 +107,16 @@ def _ranking(entrants: Sequence[Entrant], eps: float) -> tuple[Section, list[dic
     shares, passes = [each.robust_accuracy(eps) for each in results], [each.cost.passes for each in results]
     attacks = {content.attack_call(each.settings["attack"]) for each in results}
     unequal = len(attacks) > 1 or max(passes) > _UNEQUAL * min(passes)
-    early = [_accuracy_after(each, eps, min(passes)) for each in results]
+    # A run that left no survivor would stand the same after any number of passes.
+    equal = min((spent for spent, share in zip(passes, shares, strict=True) if share), default=max(passes))
+    early = [_accuracy_after(each, eps, equal) for each in results]
     chances = [*itertools.starmap(lambda a, b: _paired_test(a, b, eps), itertools.pairwise(results)), None]
     records, rows = [], []
     for place, (entrant, result) in enumerate(zip(entrants, results, strict=True)):
         (lower, upper), chance = result.interval(eps), chances[place]
         rank, early_rank = (1 + sum(other > each[place] for other in each) for each in (shares, early))
         figures = {"eps": eps, "robust accuracy": shares[place], "interval from": lower, "interval to": upper}
-        figures |= {"equal passes": min(passes), "accuracy at equal passes": early[place]} if unequal else {}
+        figures |= {"equal passes": equal, "accuracy at equal passes": early[place]} if unequal else {}
         records.append({"rank": rank} | _record(entrant) | figures | {"p against the next": chance})
         verdict = (
             "" if chance is None else f"{'ahead' if chance < _SIGNIFICANCE else 'level'}, p = {chance:.2g}"
@@ -134,7 +136,7 @@ def _ranking(entrants: Sequence[Entrant], eps: float) -> tuple[Section, list[dic
             )
         )
     columns = ["run", "clean", "robust", "95% interval", "against the next", "attack", "passes"]
-    columns += [*[f"at {min(passes):,} passes"] * unequal, "failed checks"]
+    columns += [*[f"at {equal:,} passes"] * unequal, "failed checks"]
     settings = results[0].settings
     threat = content.threat_model(settings | {"model": {"stochastic": False, "abstains": False}})
     heading = f"eps {format_epsilon(eps)} on {len(results[0].data):,} examples ({threat})"
@@ -148,8 +150,8 @@ def _notes(entrants: Sequence[Entrant], unequal: bool) -> Iterator[str]:
     )
     if unequal:
         yield (
-            "The budgets differ, so each run is also shown as it stood after the passes of the cheapest. An "
-            "attack that was planned for so few might have done better."
+            "The budgets differ, so each run is also shown as it stood after the passes of the cheapest that "
+            "left survivors. An attack that was planned for so few might have done better."
         )
     if random := [each.name for each in entrants if each.result.stochastic]:
         yield f"Scored on one query of a stochastic model, which retries would lower: {listed(random)}."

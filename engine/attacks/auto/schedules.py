@@ -115,11 +115,13 @@ class _Editor:
             breaks = before - (left := len(ledger.unbroken(eps)))
             if breaks < max(_LEAST_BREAKS, _YIELD * examples):
                 return
-        if (
-            breaks >= max(_DAMNING_BREAKS, _DAMNING_YIELD * examples)
-            and left > NEGLIGIBLE_SURVIVORS * examples
-        ):
-            ledger.findings.append(distrust(f"the longest random search still broke {breaks} examples"))
+        if left <= NEGLIGIBLE_SURVIVORS * examples:
+            return
+        evidence = f"at eps {eps:g} the longest random search still broke {breaks} examples"
+        if breaks >= max(_DAMNING_BREAKS, _DAMNING_YIELD * examples):
+            ledger.findings.append(distrust(evidence))
+        else:
+            ledger.findings.append(Finding("convergence", "warn", evidence, "raise the budget"))
 
 
 def _only(work: Round, eps: float, chosen: np.ndarray) -> Round:
