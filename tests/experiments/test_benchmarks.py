@@ -79,12 +79,13 @@ def test_a_component_beside_its_twin(capsys):
     assert 50 < ours <= theirs + 2 < 100
 
 
-def test_the_default_attack_beside_a_recorded_autoattack(capsys):
+@pytest.mark.parametrize(("case", "survivors"), [("resnet2b", 64), ("cifar10_pgd", 155)])
+def test_the_default_attack_beside_a_recorded_autoattack(case, survivors, capsys):
     asset()
     pytest.importorskip("torch")
-    assert cli.run_script("jostle.experiments.benchmarks.reference_cases", ["--only=resnet2b"]) == 0
+    assert cli.run_script("jostle.experiments.benchmarks.reference_cases", [f"--only={case}"]) == 0
     _, theirs, ours, saving = capsys.readouterr().out.splitlines()[-1].split()
-    assert int(ours) <= int(theirs) == 64
+    assert 0.9 * survivors < int(ours) <= int(theirs) == survivors
     assert float(saving.rstrip("x")) >= 10
 
 
