@@ -77,7 +77,7 @@ def inner_constants(jaxpr: Jaxpr) -> Iterator[Any]:
     """Yields the arrays that nested programs hold, and those that are written into equations."""
     for equation in equations(jaxpr):
         names: list[Any] = list(equation.invars)
-        yield from (name.val for name in names if isinstance(name, Literal) and name.aval.shape)
+        yield from (name.val for name in names if isinstance(name, Literal) and jax.numpy.ndim(name.val))
         for value in equation.params.values():
             for body in value if isinstance(value, tuple | list) else [value]:
                 yield from body.consts if isinstance(body, ClosedJaxpr) else ()
