@@ -1,7 +1,7 @@
 """Most tests run tiny models, whose programs take far longer to optimise than to run.
 
-So a test compiles with the optimiser off, until it reads a published checkpoint or real data. From then on it
-compiles as users do.
+So a test compiles with the optimiser off, until it reads a published checkpoint or calls `optimise`.
+From then on it compiles as users do.
 """
 
 import functools

@@ -5,9 +5,9 @@ import pytest
 import scipy.optimize
 
 import jostle
-from jostle.engine.threats import THREATS
+from jostle.engine.threats import BALLS
 
-every_norm = pytest.mark.parametrize("norm", THREATS.values())
+every_norm = pytest.mark.parametrize("norm", BALLS.values())
 
 
 def solved_projection(order, x, point, eps):
@@ -45,7 +45,7 @@ def test_projection_equals_a_solver(norm, place):
 
 
 def test_jit_tells_the_norms_apart():
-    structures = [jax.tree.structure(norm()) for norm in THREATS.values()]
+    structures = [jax.tree.structure(norm()) for norm in BALLS.values()]
     assert [structures.count(structure) for structure in structures] == [1] * len(structures)
 
 

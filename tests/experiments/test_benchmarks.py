@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
+import compiling
 import jostle
 from jostle.engine.search.layout import choose_layout
 from jostle.experiments import cli, demo
@@ -63,6 +64,7 @@ def test_throughput_reports_equal_work_for_every_contender(tmp_path, monkeypatch
 
 
 def test_a_component_beside_its_twin(capsys):
+    compiling.optimise()
     pytest.importorskip("pyautoattack")
     subject = [
         f"--model={demo.FILES / demo.DEFENDED}",
@@ -90,6 +92,7 @@ def test_the_default_attack_beside_a_recorded_autoattack(case, survivors, capsys
 
 
 def test_the_shipped_models_can_be_made_again(tmp_path):
+    compiling.optimise()
     digits = demo.FILES / demo.DIGITS
     argv = [f"--train={digits}", f"--test={digits}", f"--out={tmp_path}"]
     assert cli.run_script("jostle.experiments.make_models", argv) == 0

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+import compiling
 import jostle
 from jostle.experiments import cli, demo
 from support import ROOT, asset
@@ -19,6 +20,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def test_the_demo_unmasks_the_fake_defence_and_saves_the_real_one(tmp_path, capsys):
+    compiling.optimise()
     assert cli.main(["demo", "--examples=0:40", "--out=run"]) == 0
     real, fake = jostle.load_result("run"), jostle.load_result("run/fake_defence")
     assert min(real.clean_accuracy, fake.clean_accuracy) > 0.9

@@ -72,7 +72,7 @@ def test_a_name_stays_text_in_every_format(name, in_latex, tmp_path):
         "model": result.settings["model"] | {"name": name},
         "command": f"run\n{name}",
     }
-    pages.write(dataclasses.replace(result, settings=settings), tmp_path)
+    pages.write(dataclasses.replace(result, settings=settings), tmp_path, tmp_path)
     rendered = markdown_it.MarkdownIt().enable("table").render((tmp_path / pages.MARKDOWN).read_text())
     for page in (Page((tmp_path / pages.HTML).read_text()), Page(rendered)):
         assert page.text.count(name) >= 4
@@ -104,7 +104,7 @@ def test_an_attack_that_fails_on_the_undefended_model_is_not_trusted():
 
 
 def test_overwriting_a_run_leaves_no_page_of_the_old_one(tmp_path):
-    pages.write(run(eps=0.25, out=tmp_path), tmp_path)
+    pages.write(run(eps=0.25, out=tmp_path), tmp_path, tmp_path)
     run(eps=0.125, out=tmp_path, overwrite=True)
     for page in (pages.HTML, pages.MARKDOWN, pages.LATEX):
         assert "eps 0.125" in (tmp_path / page).read_text()

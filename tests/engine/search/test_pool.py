@@ -8,6 +8,8 @@ from jostle.engine.adaptive.lenses import Lens
 from jostle.engine.attacks.base import RestartAttack
 from jostle.engine.attacks.catalogue import ATTACKS
 from jostle.engine.attacks.jitter import JitterKernel
+from jostle.engine.attacks.label_only import RayKernel
+from jostle.engine.attacks.patch import PaintKernel
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.oracle import Oracle
 from jostle.engine.search.pool import Controls, Pool
@@ -20,15 +22,22 @@ MODEL = jostle.Classifier.from_flax(ConvNet(SHAPE, [(4, 3, 1, 1, 2)], [6, 5], rn
 WITH_A_KERNEL = {
     type(build().kernel(jostle.L2())): name
     for name, build in ATTACKS.items()
-    if isinstance(build(), RestartAttack)
+    if isinstance(build(), RestartAttack) and isinstance(jostle.L2(), build().threats)
 }.values()
+KERNELS = {"noisy": JitterKernel(), "rays": RayKernel(), "paint": PaintKernel()}
 
 
 @pytest.mark.parametrize(
     ("name", "threat", "precision"),
     [(name, threat, "float32") for name in WITH_A_KERNEL for threat in (jostle.Linf(), jostle.L2())]
     + [("pgd", jostle.Linf(), "bfloat16"), ("smoothed", jostle.Linf(), "float32")]
-    + [("noisy", jostle.L2(), "float32")]
+    + [("noisy", jostle.L2(), "float32"), ("rays", jostle.Linf(), "float32")]
+    + [(name, jostle.L0(), "float32") for name in ("sigma-zero", "sparse-pgd", "sparse-search")]
+    + [(name, jostle.Patch(), "float32") for name in ("paint", "patch-search")]
+    + [
+        ("grid", each, "float32")
+        for each in (jostle.Spatial(), jostle.UniversalPatch(content=np.ones((2, 2, 3))))
+    ]
     + [(name, jostle.L1(), "float32") for name in ("apgd", "fab", "square")],
 )
 def test_kernels_lower_for_accelerators(name, threat, precision):
@@ -38,7 +47,7 @@ def test_kernels_lower_for_accelerators(name, threat, precision):
         Lens(name, MODEL, MODEL if smoothed else None, smoothed / 2), frozen, frozen if smoothed else None
     )
     pool = Pool(
-        JitterKernel() if name == "noisy" else ATTACKS["pgd" if smoothed else name]().kernel(threat),
+        KERNELS.get(name) or ATTACKS["pgd" if smoothed else name]().kernel(threat),
         oracle,
         5,
         Layout(tuple(jax.devices()[:1]), 1, LANES),
