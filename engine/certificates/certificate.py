@@ -15,6 +15,7 @@ from jostle.engine.epsilons import Radius, format_epsilon, parse_number
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.files import check_manifest, write_atomically
 from jostle.engine.results.result import Result, Status, clopper_pearson
+from jostle.engine.results.runs import as_json
 from jostle.engine.results.subjects import same_subject
 
 FORMAT, VERSION = "jostle certificate", 1
@@ -88,7 +89,7 @@ class Certificate:
 
     def speaks_of(self, result: Result) -> bool:
         """Whether an attack was on the same classifier, examples and threat, so that the two bracket it."""
-        ours, theirs = self.settings["threat"], json.loads(json.dumps(result.settings["threat"]))
+        ours, theirs = self.settings["threat"], as_json(result.settings["threat"])
         return not self.smoothed and same_subject(self.settings, result.settings) and ours == theirs
 
     def undecided(self, result: Result, eps: Radius | None = None) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Certification from end to end."""
 
 import concurrent.futures
-import json
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -121,9 +120,7 @@ def _prove(
         executor.shutdown(cancel_futures=True)
     prediction, radius = (np.array(column) for column in zip(*found, strict=True))
     radius = np.where(prediction == data.labels, radius, -np.inf)
-    return Certificate(
-        json.loads(json.dumps(settings)), radius, prediction.astype(np.int32), data.labels, data.ids
-    )
+    return Certificate(runs.as_json(settings), radius, prediction.astype(np.int32), data.labels, data.ids)
 
 
 def _by_bounds(job: Job, crown: bool) -> Proof:

@@ -1,7 +1,6 @@
 """Ranks saved runs, but only those that measure the same thing."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from jostle.engine.report import content
 from jostle.engine.report.content import Table
 from jostle.engine.report.sheets import Section, Sheet
 from jostle.engine.results.result import Result
+from jostle.engine.results.runs import as_json
 from jostle.engine.results.subjects import same_examples
 
 _SIGNIFICANCE = 0.05
@@ -88,7 +88,7 @@ def _radii(radii: Sequence[float]) -> str:
 
 def _differences(entrant: Entrant, group: _Group) -> list[str]:
     ours, theirs, found = entrant.result.settings, group.entrants[0].result.settings, []
-    own, other = (json.loads(json.dumps(each["threat"])) for each in (ours, theirs))
+    own, other = (as_json(each["threat"]) for each in (ours, theirs))
     if own["norm"] != other["norm"]:
         found.append(f"has the threat {own['norm']}, not {other['norm']}")
     elif changed := [name for name in own if own[name] != other.get(name)]:

@@ -51,7 +51,7 @@ class Claim:
 
 def differences(old: Settings, new: Settings) -> list[str]:
     """Names the settings that differ."""
-    before, after = dict(_flatten(_as_json(old))), dict(_flatten(_as_json(new)))
+    before, after = dict(_flatten(as_json(old))), dict(_flatten(as_json(new)))
     # Version 1 of the results has no digest of the gradient.
     before |= {name: after[name] for name in after.keys() - before.keys() if name.endswith(".gradient")}
     changed = [
@@ -120,7 +120,7 @@ def _earlier_progress(place: Place, settings: Settings, overwrite: bool, resumab
 
 def _require_extension(place: Place, what: str, old: Settings, new: Settings) -> None:
     """Refuses anything but the same run, or one with more restarts, budget or epsilons."""
-    new = _as_json(new)
+    new = as_json(new)
     radii = new["eps"] if set(old["eps"]) <= set(new["eps"]) else old["eps"]
     if changed := differences(old | {"eps": radii, "attack": _raised(old["attack"], new["attack"])}, new):
         raise InputError(f"{place.name} holds {what} that differs in {', '.join(changed)}; {_ADVICE}")
@@ -146,7 +146,8 @@ def _incomparable(settings: Settings) -> str | None:
     return "of a model with host code" if any(model["host_code"] for model in models) else None
 
 
-def _as_json(settings: Settings) -> Settings:
+def as_json(settings: Settings) -> Settings:
+    """Returns settings as a saved file gives them back, so that they can be compared with saved ones."""
     plain: Settings = json.loads(json.dumps(settings))
     return plain
 
