@@ -297,6 +297,13 @@ class DistanceAttack(RestartAttack):
     def radii(self, ledger: Ledger) -> Sequence[float]:
         return [0.0] if self.minimal else super().radii(ledger)[:1]
 
+    def describe(self) -> dict[str, Any]:
+        # Saved runs name `minimal` only where it is off, and must match to be resumed.
+        settings = super().describe()
+        if self.minimal:
+            del settings["minimal"]
+        return settings
+
 
 def items_at(ledger: Ledger, examples: np.ndarray, radii: np.ndarray, runs: Iterable[Run]) -> Iterator[Item]:
     """Yields each run for each of `examples` at its own entry of `radii`, for as long as any is unbroken."""

@@ -144,6 +144,13 @@ def test_an_extension_equals_a_new_run_and_repeats_no_work(first, second, tmp_pa
     assert len(list(tmp_path.glob("arrays-*"))) == 1
 
 
+def test_fmn_keeps_its_stored_settings_and_another_mode_is_another_run(tmp_path):
+    result = run(tmp_path, attack=jostle.FMN(steps=5))
+    assert result.settings["attack"] == {"name": "FMN", "steps": 5, "targets": 9}
+    with pytest.raises(jostle.InputError, match=r"differs in attack\.minimal"):
+        run(tmp_path, attack=jostle.FMN(steps=5, minimal=False))
+
+
 def test_another_backward_rule_is_another_model(tmp_path):
     def with_slope(slope):
         step = jax.custom_vjp(lambda x: x)
