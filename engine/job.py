@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import hashlib
-import importlib.metadata
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jaxlib
 import numpy as np
 
 from jostle.engine import findings
@@ -24,6 +25,7 @@ from jostle.engine.search.ledger import Ledger
 from jostle.engine.search.scheduler import Scheduler
 from jostle.engine.subject import Subject
 from jostle.engine.threats import UniversalPatch
+from jostle.engine.version import VERSION
 
 
 class Progress(NamedTuple):
@@ -83,7 +85,7 @@ class Job:
             "draws": self.draws if stochastic else 1,
             "precision": self.precision,
             "early_exit": self.early_exit,
-            "versions": {name: importlib.metadata.version(name) for name in ("jostle", "jax", "jaxlib")},
+            "versions": {"jostle": VERSION, "jax": jax.__version__, "jaxlib": jaxlib.__version__},
         }
 
     def run(
