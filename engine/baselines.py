@@ -5,7 +5,6 @@ import timeit
 
 import numpy as np
 
-from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack
 from jostle.engine.attacks.plain import PlainPGD
 from jostle.engine.classifier import Classifier
@@ -22,7 +21,7 @@ _TIMINGS = 5
 
 def non_adaptive(job: Job) -> Attack | None:
     """What stands beside the default attack in the table. Only a ball has a textbook attack."""
-    return PlainPGD() if isinstance(job.attack, Auto) and isinstance(job.subject.threat, Ball) else None
+    return PlainPGD() if job.attack.adapts and isinstance(job.subject.threat, Ball) else None
 
 
 def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
@@ -45,9 +44,9 @@ def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
         latency=(_latency(bare), _latency(subject)),
         undefended=tuple(control.verdicts.unbroken.mean(axis=0).tolist()),
         non_adaptive=tuple(plain.verdicts.unbroken.mean(axis=0).tolist())
-        if textbook or not isinstance(job.attack, Auto)
+        if textbook or not job.attack.adapts
         else None,
-        adaptive=tuple(map(result.robust_accuracy, result.eps)) if isinstance(job.attack, Auto) else None,
+        adaptive=tuple(map(result.robust_accuracy, result.eps)) if job.attack.adapts else None,
         passes=control.cost.passes + (plain.cost.passes if textbook else 0),
     )
     return dataclasses.replace(result, baselines=table, findings=(*result.findings, _check(control)))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -57,12 +57,13 @@ class Trace:
 class Classifier:
     """A model to evaluate.
 
-    The weights are read when the classifier is first used, and compiled programs stay with it. Reuse one
-    classifier to avoid compiling again, and make a new one when the weights change.
+    Each evaluation reads the weights as they are at its start. Compiled programs stay with the classifier
+    for as long as the weights do not change, so reuse it to avoid compiling again.
 
     Attributes:
         apply: `apply(params, x)`, or `apply(params, x, key)` if stochastic. Takes a batch and returns
             logits, or `(logits, aux)` where a loss of your own reads `aux`. One logit means two classes.
+            It may also return a mapping or an object with an entry `logits`.
         params: Anything that `apply` takes.
         stochastic: Whether `apply` draws random numbers from a key.
         reject: For a model that may abstain, `reject(logits, aux)` gives a score per example that is above
@@ -75,6 +76,8 @@ class Classifier:
         name: What results call the model.
         source: Where the command line can load the model from.
         defence: The built-in defence that was put around what `source` holds.
+        refresh: For a copy of another framework's module: returns a new copy if the module has changed
+            since this one was made, and otherwise None.
     """
 
     apply: Callable[..., Any]
@@ -89,6 +92,7 @@ class Classifier:
     name: str = "model"
     source: str | None = None
     defence: str | None = None
+    refresh: "Callable[[], Classifier | None] | None" = dataclasses.field(default=None, repr=False)
     _cache: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -134,6 +138,7 @@ class Classifier:
 
     def __call__(self, x: Any, key: Array | None = None) -> Array:
         """Returns the logits of a batch of float or uint8 inputs, at the highest matmul precision."""
+        self._follow_source()
         if self.stochastic and key is None:
             raise InputError("a stochastic model needs a key")
         x = jnp.asarray(x / np.float32(255) if x.dtype == np.uint8 else x, jnp.float32)
@@ -151,9 +156,7 @@ class Classifier:
             own, passed_on = jax.random.split(key[0])
             return self.apply(params, function(x, own), *[passed_on] * self.stochastic)
 
-        return dataclasses.replace(
-            self, apply=apply, stochastic=self.stochastic or stochastic, clean_accuracy=None, source=None
-        )
+        return self._wrapped(apply, stochastic)
 
     def with_outputs(self, function: Callable[[Outputs, Array], Outputs]) -> "Classifier":
         """Returns this model followed by `function(outputs, x)`."""
@@ -161,7 +164,22 @@ class Classifier:
         def apply(params: Any, x: Array, *key: Array) -> Outputs:
             return function(self._outputs(params, x, *key), x)
 
-        return dataclasses.replace(self, apply=apply, reject=None, clean_accuracy=None, source=None)
+        return dataclasses.replace(self._wrapped(apply), reject=None)
+
+    def current(self) -> "Classifier":
+        """Forgets what was compiled, if the weights or the code have changed since. Returns this classifier.
+
+        Weights can change in `params`, in anything that `apply` closes over, or in an imported module.
+        """
+        self._follow_source()
+        present = dataclasses.replace(self)
+        shapes = {key[2] for key in self._cache if isinstance(key, tuple) and key[0] == "trace"}
+        with contextlib.suppress(InputError):
+            if all(self._cache.get(("fingerprints", each)) == present.fingerprints(each) for each in shapes):
+                return self
+        self._cache.clear()
+        self._cache.update(present._cache)
+        return self
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Returns what `build` gave the first time that this classifier was asked for `key`."""
@@ -220,6 +238,32 @@ class Classifier:
 
         return self.cached(("fingerprints", shape), build)
 
+    def _follow_source(self) -> None:
+        # This may be called while another function is being traced.
+        with jax.core.eval_context():
+            changed = self.refresh and self.refresh()
+        if changed:
+            for name in ("apply", "params", "stochastic", "refresh"):
+                object.__setattr__(self, name, getattr(changed, name))
+            self._cache.clear()
+
+    def _wrapped(self, apply: Callable[..., Any], stochastic: bool = False) -> "Classifier":
+        """Returns a classifier whose `apply` calls this one's, and which follows the same source."""
+        params = self.params
+
+        def refresh() -> Classifier | None:
+            self._follow_source()
+            return None if self.params is params else self._wrapped(apply, stochastic)
+
+        return dataclasses.replace(
+            self,
+            apply=apply,
+            stochastic=self.stochastic or stochastic,
+            clean_accuracy=None,
+            source=None,
+            refresh=self.refresh and refresh,
+        )
+
     def _forward(self, x: Array, keys: Array | None) -> Outputs:
         if not self.stochastic:
             return self._outputs(self.params, x)
@@ -244,6 +288,10 @@ class Classifier:
 
 def _as_outputs(output: Any, batch: int) -> Outputs:
     logits, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
+    if isinstance(output, Mapping) and "logits" in output:
+        logits, aux = output["logits"], _per_example(output, batch)
+    elif hasattr(output, "logits") and not (isinstance(output, tuple) and output.logits is logits):
+        logits, aux = output.logits, _per_example(getattr(output, "_asdict", lambda: vars(output))(), batch)
     shape = getattr(logits, "shape", None)
     if batch == 1 and shape is not None and len(shape) < 2:
         # A model that squeezes its output loses the batch axis too.
@@ -257,6 +305,15 @@ def _as_outputs(output: Any, batch: int) -> Outputs:
     if logits.shape[1] == 1:
         logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=1)
     return Outputs(logits, None, aux)
+
+
+def _per_example(entries: Mapping[str, Any], batch: int) -> dict[str, Any]:
+    """The entries, other than the logits, that have a row for each example. They serve as `aux`."""
+    return {
+        name: value
+        for name, value in entries.items()
+        if name != "logits" and all(np.shape(leaf)[:1] == (batch,) for leaf in jax.tree.leaves(value))
+    }
 
 
 def _fingerprints(program: ClosedJaxpr) -> dict[str, str]:

@@ -65,7 +65,7 @@ class Subject:
         surrogate: Classifier | None = None,
     ) -> None:
         self.data, self.threat, self.seed, self.batch_size = data, threat, seed, batch_size
-        self.layout = choose_layout(model, data.inputs.shape, batch_size, devices)
+        self.layout = choose_layout(model.current(), data.inputs.shape, batch_size, devices)
         self.model, self.surrogate, self.verifier = model, surrogate, self._verifier(model)
         self.spare: Classifier | None = None
         if surrogate is not None:
@@ -82,7 +82,7 @@ class Subject:
             raise InputError(f"the {role} must be a jostle.Classifier, not {type(other).__name__}")
         shape = self.data.inputs.shape
         try:
-            found = other.trace(2, shape).outputs.logits.shape[1]
+            found = other.current().trace(2, shape).outputs.logits.shape[1]
         except InputError as error:
             raise InputError(f"as the {role}, {error}") from error
         if found != (classes := self.model.trace(2, shape).outputs.logits.shape[1]):

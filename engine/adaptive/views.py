@@ -42,7 +42,7 @@ def view(model: Classifier, runner: Runner, *, stochastic: bool | None = None) -
         return jax.vmap(one, in_axes=(0, None))(x, key_data)
 
     random = model.stochastic if stochastic is None else stochastic
-    return dataclasses.replace(model, apply=apply, params=None, reject=None, stochastic=random)
+    return dataclasses.replace(model, apply=apply, params=None, reject=None, stochastic=random, refresh=None)
 
 
 def with_fresh_draws(model: Classifier) -> Classifier:

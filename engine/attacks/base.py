@@ -197,6 +197,11 @@ class Attack(abc.ABC):
         """Whether jostle's version pins its code. If not, its progress is never resumed."""
         return type(self).__module__.startswith("jostle.")
 
+    @property
+    def adapts(self) -> bool:
+        """Whether it notices masked gradients, and then looks for better ones."""
+        return False
+
     @abc.abstractmethod
     def rounds(self, ledger: Ledger, threat: Suited) -> Iterator[Round]:
         """Yields the work. The ledger is up to date whenever this resumes."""

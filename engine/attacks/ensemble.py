@@ -23,6 +23,10 @@ class Ensemble(Attack):
     def built_in(self) -> bool:
         return all(attack.built_in for attack in self.attacks)
 
+    @property
+    def adapts(self) -> bool:
+        return any(attack.adapts for attack in self.attacks)
+
     def rounds(self, ledger: Ledger, threat: Threat) -> Iterator[Round]:
         for attack in self.attacks:
             yield from attack.rounds(ledger, threat)

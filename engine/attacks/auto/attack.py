@@ -37,6 +37,10 @@ class Auto(Attack):
                 f"budget is a multiple of the default effort, up to {MAX_BUDGET:,}; not {self.budget:g}"
             )
 
+    @property
+    def adapts(self) -> bool:
+        return True
+
     def check(self, ledger: Ledger, threat: Threat) -> None:
         schedules.check(ledger, threat)
 
