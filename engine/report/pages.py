@@ -1,20 +1,48 @@
 """The report as HTML, as Markdown and as a LaTeX table."""
 
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
-from jostle.engine.files import write_atomically
-from jostle.engine.report import annexes, content, gallery, markup, plots
+from jostle.engine.errors import EvaluationWarning, InputError
+from jostle.engine.files import Outputs
+from jostle.engine.report import annexes, content, gallery, markup
 from jostle.engine.results.result import Result
 
-HTML, MARKDOWN, LATEX = "report.html", "report.md", "report.tex"
-_IMAGES = "report_images"
+PAGES = HTML, MARKDOWN, LATEX = "report.html", "report.md", "report.tex"
+_KIND, _IMAGES = "report", "report_images"
 
 
-def write(result: Result, run: Path, folder: Path, pages: tuple[str, ...] = (HTML, MARKDOWN, LATEX)) -> None:
-    """Writes pages about the result and the annexes in `run` into `folder`.
+def require_room(folder: Path, pages: Sequence[str] = (HTML,)) -> None:
+    """Refuses a folder in which a file of the user's has the name of a page: by default, of a new run's."""
+    Outputs(folder, _KIND).require_room(*pages, *[f"{_IMAGES}/"] * (MARKDOWN in pages))
 
-    The HTML page holds its images, and the Markdown one links to them.
-    """
+
+def write(result: Result, run: Path, folder: Path) -> None:
+    """Writes every page about the result and the annexes in `run` into `folder`."""
+    drawn = _draw(result, run, PAGES).values()
+    Outputs(folder, _KIND).write({name: file for files in drawn for name, file in files.items()})
+
+
+def refresh(result: Result, folder: Path) -> None:
+    """Writes the HTML page of a new result, and replaces jostle's other pages about an earlier one."""
+    outputs = Outputs(folder, _KIND)
+    pages = (HTML, *filter(outputs.owns, (MARKDOWN, LATEX)))
+    images = [f"{_IMAGES}/{path.name}" for path in folder.glob(f"{_IMAGES}/*")] if MARKDOWN in pages else []
+    # Drawing takes seconds and may be cut short, and no page is better than one with the old figures.
+    outputs.remove(*pages, *images)
+    for page, files in _draw(result, folder, pages).items():
+        try:
+            outputs.write(files)
+        except InputError as error:
+            # The result is saved by now, and the caller should get it.
+            warnings.warn(f"{page} is not written: {error}", EvaluationWarning, stacklevel=2)
+
+
+def _draw(result: Result, run: Path, pages: Sequence[str]) -> dict[str, dict[str, bytes]]:
+    """The files of each page. The HTML page holds its images, and the Markdown one links to them."""
+    from jostle.engine.report import plots  # Matplotlib takes a second to import.
+
     exhibits = gallery.exhibits(result)
     images = {
         "eps.svg": plots.encode(plots.accuracy_by_eps(result), "svg"),
@@ -22,11 +50,6 @@ def write(result: Result, run: Path, folder: Path, pages: tuple[str, ...] = (HTM
     }
     for number, exhibit in enumerate(exhibits):
         images |= {f"{number}-{kind}.png": image for kind, image in exhibit.images.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    if MARKDOWN in pages:
-        (folder / _IMAGES).mkdir(exist_ok=True)
-        for name, image in images.items():
-            write_atomically(folder / _IMAGES / name, image)
     values = {
         "title": f"Robustness of {result.settings['model']['name']}",
         "embedded": lambda name: markup.data_url(name, images[name]),
@@ -37,14 +60,7 @@ def write(result: Result, run: Path, folder: Path, pages: tuple[str, ...] = (HTM
         "annexes": (added := annexes.sections(result, run)),
         "captioned": [(each.table, " ".join([f"{each.heading}.", *each.lines])) for each in added],
     }
-    for page in pages:
-        write_atomically(folder / page, markup.render(page, **values))
-
-
-def refresh(result: Result, folder: Path) -> None:
-    """Writes the HTML page of a new result, and replaces any other page that tells of an earlier one."""
-    pages = (HTML, *(page for page in (MARKDOWN, LATEX) if (folder / page).exists()))
-    # Drawing takes seconds and may be cut short, and no page is better than one with the old figures.
-    for page in pages:
-        (folder / page).unlink(missing_ok=True)
-    write(result, folder, folder, pages)
+    linked = {f"{_IMAGES}/{name}": image for name, image in images.items()}
+    return {
+        page: (linked if page == MARKDOWN else {}) | {page: markup.render(page, **values)} for page in pages
+    }
