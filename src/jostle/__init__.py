@@ -34,10 +34,13 @@ from jostle.engine.shift.record import Shift, load_shift
 from jostle.engine.threats import L0, L1, L2, Linf, Patch, Spatial, Threat, UniversalPatch
 from jostle.engine.union import Union, evaluate_union
 from jostle.engine.universal import train_patch
+from jostle.engine.version import VERSION
 from jostle.experiments.datasets.hemisphere import Hemisphere
 from jostle.models.defences.catalogue import defend
 from jostle.models.store import load_model, save_model
 from jostle.models.torch_import.importing import from_torch
+
+__version__ = VERSION
 
 __all__ = [
     "APGD",
