@@ -1,14 +1,16 @@
 """Flax modules as pure functions in inference mode."""
 
 import inspect
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from flax import errors, linen, nnx
 from jax import Array
 
 from jostle.engine.errors import InputError
 
+T = TypeVar("T")
 _INFERENCE = {
     "train": False,
     "training": False,
@@ -29,10 +31,37 @@ def as_function(module: Any, variables: Any) -> tuple[Callable[[Any, Array], Any
     return _from_linen(module, variables, mode)
 
 
-def _from_nnx(module: nnx.Module, mode: dict[str, bool]) -> tuple[Callable[[Any, Array], Any], Any]:
-    module = nnx.clone(module)
+def refresher(module: Any, wrap: Callable[[Any], T]) -> Callable[[], T | None] | None:
+    """Returns a function that wraps an NNX module again if its layers have changed, and else gives None.
+
+    New values need none of this, as `as_function` shares the variables. The module is not kept alive.
+    """
+    if not isinstance(module, nnx.Module):
+        return None
+    source, (graph, state) = weakref.ref(module), _split(module)
+
+    def identities(state: Any) -> list[int]:
+        return [id(variable) for _, variable in nnx.to_flat_state(state)]
+
+    def refresh() -> T | None:
+        if (present := source()) is None:
+            return None
+        new_graph, new_state = _split(present)
+        return None if (new_graph, identities(new_state)) == (graph, identities(state)) else wrap(present)
+
+    return refresh
+
+
+def _split(module: nnx.Module) -> tuple[Any, Any]:
+    """The structure of a module in inference mode, and its own variables, which training updates in place."""
+    module = nnx.clone(module, variables=False)
     module.eval()
     graph, state = nnx.split(module)
+    return graph, state
+
+
+def _from_nnx(module: nnx.Module, mode: dict[str, bool]) -> tuple[Callable[[Any, Array], Any], Any]:
+    graph, state = _split(module)
 
     def apply(params: Any, x: Array) -> Any:
         merged: Any = nnx.merge(graph, params, copy=True)

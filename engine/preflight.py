@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jostle.engine import layouts
 from jostle.engine.batches import read_batches, shuffles
 from jostle.engine.classifier import Classifier
 from jostle.engine.data import Dataset, Inputs, as_array, as_labels, to_numpy
@@ -23,8 +24,9 @@ def prepare_data(
         if shuffles(x) and (ids is not None or np.ndim(target)):
             raise InputError("the loader shuffles, so ids and targets would go with the wrong examples")
         x, y = read_batches(x)
-    inputs = fit(model, as_array(x))
-    threat = threat.bind(inputs.shape, eps)
+    inputs = fit(model.current(), as_array(x))
+    layouts.require_pixels(model, inputs.shape, threat)
+    threat = layouts.in_model_layout(threat, inputs).bind(inputs.shape, eps)
     inputs = dataclasses.replace(inputs, bounds=threat.bounds)
     if inputs.array.dtype != np.uint8 and inputs.holds_wide_pixels():
         inputs = dataclasses.replace(inputs, as_uint8=True)
@@ -32,6 +34,7 @@ def prepare_data(
     threat.check(inputs)
     classes = count_classes(model, inputs)
     labels = as_labels("labels", y, len(inputs), classes)
+    layouts.refuse_unnoticed_channels_first(model, inputs, labels)
     targets = None
     if target is not None:
         targets = as_labels(

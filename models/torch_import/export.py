@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 from jostle.engine.errors import InputError, first_line
 from jostle.models.torch_import import constants, gradients, graph, randomness
 from jostle.models.torch_import.graph import Graph
-from jostle.models.torch_import.modules import Logits, Shape, as_torch
+from jostle.models.torch_import.modules import Logits, Shape
 from jostle.models.torch_import.translation import RESAMPLING, Translation, name_of
 
 # PyTorch rewrites these as other operations, although they share a name with one of ours.
@@ -42,14 +42,14 @@ def export(model: Logits, shape: Shape) -> tuple[Graph, dict[str, np.ndarray]]:
         names = ", ".join(name.removeprefix("net.net.") for name in changed[:5])
         raise InputError(f"the module changes its own state on every call: {names}")
     translation = Translation(program)
-    translated = Graph(translation.nodes, shape, batched)
+    translated = Graph(translation.nodes, shape, batched, model.layout)
     if translated.stochastic and not batched:
         raise InputError("a module that draws random numbers must not loop over its batch, or fix its size")
     return translated, translation.weights
 
 
 def _program(model: Logits, shape: Shape, batch: int) -> ExportedProgram:
-    x = as_torch(torch.rand(batch, *shape, generator=torch.Generator().manual_seed(0)))
+    x = model.arranged(torch.rand(batch, *shape, generator=torch.Generator().manual_seed(0)))
     with randomness.recorded():
         answers = constants.Answers(model, x)
 

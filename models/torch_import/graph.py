@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,9 @@ from jostle.engine.errors import InputError, first_line
 from jostle.models.torch_import.operations import layers, pointwise, reductions, sampling, shapes
 from jostle.models.torch_import.tensors import Tensor, channels_last
 
-FAMILY, VERSION = "torch_graph", 1
+FAMILY, VERSION = "torch_graph", 2
+Layout = Literal["NCHW", "NHWC", "NDHW"]
+LAYOUTS = get_args(Layout)
 INPUT = "x"
 COTANGENT, CUSTOM_BACKWARD = "cotangent", "custom_backward"
 """`custom_backward(value, cotangent, inputs, gradients)` is `value`, with a backward pass that computes
@@ -68,13 +70,15 @@ class Graph:
 
     Attributes:
         nodes: The operations.
-        input_shape: Of one example. With three axes it is (H, W, C), and the nodes see NCHW.
+        input_shape: Of one example. An image is (H, W, C), and a volume with no channel axis (D, H, W, 1).
         batched: False if the nodes hold for a batch of one only, and are mapped over the examples.
+        layout: How the nodes see images or such volumes. They see any other input as it is.
     """
 
     nodes: Sequence[Node]
     input_shape: tuple[int, ...]
     batched: bool = True
+    layout: Layout = "NCHW"
 
     @property
     def stochastic(self) -> bool:
@@ -83,7 +87,7 @@ class Graph:
     def config(self) -> dict[str, Any]:
         """The graph as JSON."""
         head = {"graph_version": VERSION, "input_shape": list(self.input_shape), "batched": self.batched}
-        return {**head, "nodes": [node._asdict() for node in self.nodes]}
+        return {**head, "layout": self.layout, "nodes": [node._asdict() for node in self.nodes]}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Graph":
@@ -95,7 +99,10 @@ class Graph:
         nodes = [Node(**node) for node in config["nodes"]]
         if unknown := {node.op for node in nodes} - NAMES | {node.dtype for node in nodes} - {None, *DTYPES}:
             raise InputError(f"the graph has unknown operations or types: {sorted(unknown, key=str)[:20]}")
-        return cls(nodes, checked_shape(config["input_shape"]), bool(config["batched"]))
+        shape, layout = checked_shape(config["input_shape"]), config["layout"] if version > 1 else "NCHW"
+        if layout not in LAYOUTS or (layout == "NDHW" and shape[3:] != (1,)):
+            raise InputError(f"the graph has the layout {layout!r} for examples of shape {shape}")
+        return cls(nodes, shape, bool(config["batched"]), layout)
 
     def check(self, weights: Mapping[str, Any]) -> None:
         """Refuses a graph that does not run on one example, or is too large. Computes nothing."""
@@ -122,12 +129,15 @@ class Graph:
 
     def run(self, weights: Mapping[str, Array], x: Array, draw: sampling.Draw) -> Array:
         """The logits of a batch, with random numbers from `draw`."""
-        if x.shape[1:] != self.input_shape:
+        if self.layout == "NDHW" and x.shape[1:] in (self.input_shape, self.input_shape[:3]):
+            x = x.reshape(x.shape[:4])
+        elif x.shape[1:] != self.input_shape:
             raise InputError(f"the model takes examples of shape {self.input_shape}, not {x.shape[1:]}")
 
         def logits(x: Array) -> Array:
             values = {name: Tensor.of(weight) for name, weight in weights.items()}
-            values[INPUT] = Tensor(x, channels_last(4)) if x.ndim == 4 else Tensor.of(x)
+            permuted = x.ndim == 4 and self.layout == "NCHW"
+            values[INPUT] = Tensor(x, channels_last(4)) if permuted else Tensor.of(x)
             result: Array = _Run(values, len(x), draw).through(self.nodes)[self.nodes[-1].name].plain
             return result
 

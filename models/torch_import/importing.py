@@ -1,7 +1,8 @@
 """The whole import: copy, export, check. PyTorch is loaded only when it starts."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jostle.engine.classifier import Classifier
 from jostle.engine.errors import InputError
@@ -17,41 +18,81 @@ def is_torch_module(value: Any) -> bool:
     return any(base.__module__ == "torch.nn.modules.module" for base in type(value).__mro__)
 
 
-def translate(module: Any, input_shape: Sequence[int]) -> "tuple[StoredModel, Parity]":
+def translate(
+    module: Any, input_shape: Sequence[int], layout: graph.Layout | None = None
+) -> "tuple[StoredModel, Parity]":
     """Returns a module as a stored graph, and how closely that matches it."""
+    return _translate(module, input_shape, layout)[:2]
+
+
+class _Import(NamedTuple):
+    stored: StoredModel
+    parity: "Parity"
+    copy: Any
+    """The private copy that was exported."""
+
+
+def _translate(module: Any, input_shape: Sequence[int], layout: graph.Layout | None) -> _Import:
     if not is_torch_module(module):
         raise InputError(f"from_torch needs a torch.nn.Module, not {type(module).__name__}")
     shape = graph.checked_shape(input_shape)
+    if layout is not None and (layout not in graph.LAYOUTS or len(shape) != 3):
+        raise InputError(
+            f"layout is {' or '.join(graph.LAYOUTS)}, for an input_shape of three numbers; "
+            f"not {layout!r} for {shape}"
+        )
     import torch
 
-    from jostle.models.torch_import import export, modules, parity, randomness
+    from jostle.models.torch_import import export, layouts, modules, parity, randomness
 
     # The caller may be inside `no_grad`, `inference_mode` or `autocast`.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        model = modules.private_copy(module)
+        layout = layout or (layouts.find_layout(module, shape) if len(shape) == 3 else "NCHW")
+        # Threats read three axes as (H, W, C), so a volume gets a fourth.
+        shape = (*shape, 1) if layout == "NDHW" else shape
+        model = modules.private_copy(module, layout)
         with modules.original_at_rest(module):
             modules.put_in_inference_mode(model, shape)
-            modules.refuse_channels_first(model, shape)
             randomness.refuse_hidden_draws(lambda: modules.try_on(model, shape))
             translated, weights = export.export(model, shape)
             config = translated.config()
             found = parity.check(model, graph.Graph.from_config(config), weights)
     origin = f"{type(modules.unwrapped(module)).__name__}, exported by PyTorch {torch.__version__}"
-    return StoredModel(graph.FAMILY, config, weights, origin=origin), found
+    return _Import(StoredModel(graph.FAMILY, config, weights, origin=origin), found, model.net)
 
 
-def from_torch(module: Any, input_shape: Sequence[int], *, name: str | None = None) -> Classifier:
+def from_torch(
+    module: Any, input_shape: Sequence[int], *, layout: graph.Layout | None = None, name: str | None = None
+) -> Classifier:
     """Translates a PyTorch module to JAX, and checks its logits and input gradients against PyTorch's.
+
+    If the module changes afterwards, as in training, it is imported again at the next evaluation or call.
 
     Args:
         module: A `torch.nn.Module` from a batch to logits. It is left as it is: a copy is put in inference
             mode, in float32. If it draws random numbers, the classifier is stochastic.
-        input_shape: Of one example. Three numbers are (H, W, C): the module is given NCHW, and the
-            classifier takes NHWC. Inputs of any other rank reach the module unchanged.
+        input_shape: Of one example. For images it is (H, W, C), and the classifier takes NHWC whichever
+            layout the module has. Inputs of any other rank reach the module unchanged.
+        layout: What the module takes, where `input_shape` has three numbers: "NCHW", "NHWC", or "NDHW" for
+            volumes (D, H, W) with no channel axis. By default it is found from the module's first layer.
+            A module that only flattens grey or colour images is taken for NCHW.
         name: What results call the model. By default its class.
 
     Raises:
         InputError: If the module cannot be translated faithfully. The message names the cause.
     """
-    stored, _ = translate(module, input_shape)
-    return stored.classifier(name or stored.origin.partition(",")[0])
+    stored, _, copy = _translate(module, input_shape, layout)
+    from jostle.models.torch_import.changes import Watch  # It imports PyTorch.
+
+    watch, shape = Watch(module, copy), tuple(input_shape)
+    found = stored.config["layout"] if len(shape) == 3 else None
+
+    def refresh() -> Classifier | None:
+        if (changed := watch.changed_module()) is None:
+            return None
+        try:
+            return from_torch(changed, shape, layout=found, name=name)
+        except InputError as error:
+            raise InputError(f"the module has changed since it was imported, and now {error}") from error
+
+    return dataclasses.replace(stored.classifier(name or stored.origin.partition(",")[0]), refresh=refresh)

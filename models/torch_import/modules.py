@@ -12,18 +12,23 @@ from torch.utils import _pytree
 
 from jostle.engine.errors import EvaluationWarning, InputError, first_line
 from jostle.models.torch_import import gradients, randomness
-from jostle.models.torch_import.graph import checked_shape
+from jostle.models.torch_import.graph import Layout
 
 Shape = tuple[int, ...]
-_MOST_CHANNELS = 4
 
 
 class Logits(nn.Module):
     """Picks a module's logits from its output, as (examples, classes)."""
 
-    def __init__(self, net: nn.Module) -> None:
+    def __init__(self, net: nn.Module, layout: Layout = "NCHW") -> None:
         super().__init__()
-        self.net = net
+        self.net, self.layout = net, layout
+
+    def arranged(self, x: Tensor) -> Tensor:
+        """A batch of the classifier's as the module takes it."""
+        if self.layout == "NDHW":
+            return x.squeeze(4)
+        return x.permute(0, 3, 1, 2).contiguous() if x.ndim == 4 and self.layout == "NCHW" else x
 
     def forward(self, x: Tensor) -> Tensor:
         # The clone lets a module work on its input in place.
@@ -55,11 +60,6 @@ def _logits(output: Any) -> Tensor:
     return tables[0]
 
 
-def as_torch(x: Tensor) -> Tensor:
-    """A batch as the module takes it: images become NCHW."""
-    return x.permute(0, 3, 1, 2).contiguous() if x.ndim == 4 else x
-
-
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside `DataParallel`, `DistributedDataParallel` or `torch.compile`."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -67,7 +67,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return unwrapped(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
 
 
-def private_copy(module: nn.Module) -> Logits:
+def private_copy(module: nn.Module, layout: Layout = "NCHW") -> Logits:
     """Copies a module to the CPU, in float32."""
     gradients.refuse_hooks(module)
     # Filling the memo keeps copies off the GPU, and reaches tensors that are plain attributes.
@@ -87,7 +87,7 @@ def private_copy(module: nn.Module) -> Logits:
             raise InputError("TorchScript cannot be imported; pass the module that it was made from")
         for name, child in part.named_children():
             part._modules[name] = unwrapped(child)
-    return Logits(net)
+    return Logits(net, layout)
 
 
 def put_in_inference_mode(model: Logits, shape: Shape) -> None:
@@ -125,18 +125,6 @@ def original_at_rest(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
-def refuse_channels_first(model: Logits, shape: Shape) -> None:
-    """A module that flattens its input would take (C, H, W) for (H, W, C), and see scrambled images."""
-    if len(shape) == 3 and shape[0] <= _MOST_CHANNELS < shape[2]:
-        meant = (*shape[1:], shape[0])
-        try:
-            with randomness.recorded():
-                try_on(model, meant)
-        except InputError:
-            return
-        raise InputError(f"input_shape is H, W, C, even for a PyTorch module; write {meant}, not {shape}")
-
-
 def _switched_back_on(module: nn.Module) -> set[nn.Module]:
     return {
         child for part in module.modules() if not part.training for child in part.modules() if child.training
@@ -153,9 +141,14 @@ def _count_draws(model: Logits, shape: Shape) -> int:
     return len(draws)
 
 
+def sample_batch(model: Logits, shape: Shape) -> Tensor:
+    """Two fixed examples, as the module takes them."""
+    return model.arranged(torch.linspace(0, 100, 2 * torch.Size(shape).numel()).frac().reshape(2, *shape))
+
+
 def try_on(model: Logits, shape: Shape) -> Tensor:
     """The logits of two fixed examples."""
-    x = as_torch(torch.linspace(0, 100, 2 * torch.Size(shape).numel()).frac().reshape(2, *shape))
+    x = sample_batch(model, shape)
     try:
         logits: Tensor = model(x)
     except Exception as error:  # The user's code can raise anything.
@@ -166,25 +159,7 @@ def try_on(model: Logits, shape: Shape) -> Tensor:
 
 
 def fitting_shape(module: nn.Module, given: Shape) -> Shape:
-    """Finds the input shape for examples that may be HWC, CHW, or images without a channel axis."""
-    readings = [given := checked_shape(given)]
-    if len(given) in (2, 3):
-        readings.append((*given, 1) if len(given) == 2 else (*given[1:], given[0]))
-    model, fits, errors = private_copy(module).eval(), [], []
-    for shape in readings:
-        try:
-            with randomness.recorded(), original_at_rest(module):
-                fits.append((shape, try_on(model, shape)))
-        except InputError as error:
-            errors.append(error)
-    if not fits:
-        raise errors[0]
-    if len(given) == 3:
-        # A module that flattens its input takes either reading.
-        fits = [fit for fit in fits if fit[0][-1] <= _MOST_CHANNELS] or fits
-    if len(fits) > 1 and (len(given) == 3 or not torch.equal(fits[0][1], fits[1][1])):
-        raise InputError(
-            f"the module takes examples of shape {given} in two layouts; return "
-            "jostle.from_torch(module, input_shape=(H, W, C)) instead, and give the data as NHWC"
-        )
-    return fits[0][0]
+    """As `layouts.fitting_shape`."""
+    from jostle.models.torch_import import layouts  # It imports this module.
+
+    return layouts.fitting_shape(module, given)

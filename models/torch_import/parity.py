@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from jostle.engine.errors import InputError, first_line
 from jostle.models.torch_import import randomness
 from jostle.models.torch_import.graph import Graph
-from jostle.models.torch_import.modules import Logits, as_torch
+from jostle.models.torch_import.modules import Logits
 
 _EXAMPLES = 5
 # A deep network amplifies rounding, and a unit that it tips over a ReLU changes the gradient outright. So
@@ -79,8 +79,9 @@ def check(model: Logits, graph: Graph, weights: Mapping[str, np.ndarray]) -> Par
 
 def _refuse_batch_dependence(model: Logits, x: np.ndarray, logits: np.ndarray) -> None:
     """A stochastic model is run on one example at a time, where this would go unnoticed."""
+    batch = model.arranged(torch.tensor(np.concatenate([x[:1], x[1:] / 2])))
     with randomness.recorded():
-        beside_others = model(as_torch(torch.tensor(np.concatenate([x[:1], x[1:] / 2])))).detach().numpy()
+        beside_others = model(batch).detach().numpy()
     if _errors(beside_others[:1], logits[:1])[0] > _LOGITS[1]:
         raise InputError("the module's output for an example depends on the rest of its batch")
 
@@ -104,7 +105,7 @@ def _in_torch(model: Logits, x: np.ndarray) -> tuple[_Answer, np.ndarray, list[n
     inputs = torch.tensor(x, requires_grad=True)
     try:
         with randomness.recorded() as draws, _FlatFloorDivision():
-            logits = model(as_torch(inputs))
+            logits = model(model.arranged(inputs))
         direction = np.random.default_rng(1).normal(size=logits.shape).astype(np.float32)
         if logits.requires_grad:
             logits.backward(torch.tensor(direction))

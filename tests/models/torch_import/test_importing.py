@@ -200,21 +200,6 @@ def test_parity_catches_a_slight_fault_and_a_wrong_corner(fault, what, monkeypat
         parity.check(modules.Logits(Of(lambda _, x: x.clamp(0, 1))), clamp, {})
 
 
-def test_the_layout_of_the_data_is_found_or_refused():
-    convolution, dense = (
-        nn.Sequential(nn.Conv2d(1, 2, 6), nn.Flatten()),
-        nn.Sequential(nn.Flatten(), nn.Linear(36, 2)),
-    )
-    for given in ((6, 6), (1, 6, 6), (6, 6, 1)):
-        assert modules.fitting_shape(convolution, given) == (6, 6, 1)
-    assert modules.fitting_shape(dense, (6, 6)) == (6, 6)
-    assert modules.fitting_shape(dense, (1, 6, 6)) == (6, 6, 1)
-    with pytest.raises(jostle.InputError, match="two layouts"):
-        modules.fitting_shape(dense, (3, 4, 3))
-    with pytest.raises(jostle.InputError, match=r"fails on a batch of shape \(2, 3, 6, 6\)"):
-        modules.fitting_shape(convolution, (6, 6, 3))
-
-
 def test_a_module_in_a_file_is_evaluated_verified_and_converted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(
@@ -240,8 +225,3 @@ def test_layers_behind_a_closure_are_evaluated_at_rest_and_left_as_they_were():
     assert all(part.training for part in net.modules())
     assert net[1].num_batches_tracked == 0
     np.testing.assert_allclose(model(X), net.eval()(torch.tensor(X)).detach(), atol=1e-5)
-
-
-def test_a_shape_with_channels_first_is_refused_though_a_flat_module_would_take_it():
-    with pytest.raises(jostle.InputError, match=r"write \(8, 8, 3\), not \(3, 8, 8\)"):
-        jostle.from_torch(nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), (3, 8, 8))

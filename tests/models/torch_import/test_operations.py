@@ -143,7 +143,7 @@ def test_values_and_gradients_are_pytorchs(cases):
     assert jax.eval_shape(graph, weights, x[:1]).shape[0] == 1
 
     inputs = torch.tensor(x, requires_grad=True)
-    outputs = [case(modules.as_torch(inputs)).flatten(1) for case in module.cases]
+    outputs = [case(inputs.permute(0, 3, 1, 2).contiguous()).flatten(1) for case in module.cases]
     owner = np.repeat(np.arange(len(cases)), [output.shape[1] for output in outputs])
     direction = random.normal(size=(len(x), len(owner))).astype(np.float32)
 

@@ -31,7 +31,9 @@ def node(op, *args):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"graph_version": 2}, "version 2; this jostle reads up to 1"),
+        ({"graph_version": 3}, "version 3; this jostle reads up to 2"),
+        ({"graph_version": 2, "layout": "HWCN"}, "has the layout 'HWCN'"),
+        ({"graph_version": 2, "layout": "NDHW"}, "has the layout 'NDHW' for examples of shape"),
         ({"nodes": [node("os.system", "true")]}, "unknown operations or types: .'os.system'"),
         ({"nodes": [node("relu", {"ref": "lost"})]}, "relu at new fails: KeyError"),
         ({"nodes": [node("view", {"ref": "x"}, [5, 7])]}, "view at new fails"),

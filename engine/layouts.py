@@ -1,0 +1,107 @@
+"""The order of an example's axes: in the user's data, in the model, and as the threats read it.
+
+Threats read three axes as (H, W, C). The data may have another layout than the model, and is then rearranged.
+"""
+
+import contextlib
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import primitives
+
+from jostle.engine import programs
+from jostle.engine.classifier import Classifier
+from jostle.engine.data import Inputs, to_numpy
+from jostle.engine.errors import InputError
+from jostle.engine.threats import L0, Patch, Posed, Threat
+from jostle.engine.threats.base import is_channels_first
+
+MOST_COLOUR_CHANNELS = 4
+_COMPARED_EXAMPLES = 64
+# In a sign test, about one chance in 300.
+_CLEAR_LEAD = 2.7
+
+
+def in_model_layout(threat: Threat, inputs: Inputs) -> Threat:
+    """Rearranges a mask and bounds that are shaped like the user's examples, as those are rearranged."""
+    if tuple(inputs.array.shape[1:]) == inputs.shape:
+        return threat
+    bounds: Any = threat.bounds
+    if np.iterable(bounds):
+        bounds = tuple(_rearranged("bounds", side, inputs) for side in bounds)
+    return dataclasses.replace(threat, bounds=bounds, mask=_rearranged("mask", threat.mask, inputs))
+
+
+def _rearranged(name: str, value: Any, inputs: Inputs) -> Any:
+    given = tuple(inputs.array.shape[1:])
+    try:
+        array = to_numpy(value, name).astype(np.float32)
+        like_data = Inputs(np.broadcast_to(array, (1, *given)), inputs.shape, inputs.channels_first)
+    except (ValueError, TypeError):
+        return value
+    moved = like_data.raw(np.arange(1))[0]
+    try:
+        like_model = np.broadcast_to(array, inputs.shape)
+    except ValueError:
+        return moved
+    if not np.array_equal(moved, like_model, equal_nan=True):
+        raise InputError(
+            f"{name} of shape {array.shape} could go with the data's axes {given} or with the model's "
+            f"{inputs.shape}; give it the whole of either shape"
+        )
+    return value
+
+
+def require_pixels(model: Classifier, shape: tuple[int, ...], threat: Threat) -> None:
+    """Refuses a threat that works on pixels, where three axes may be something other than (H, W, C)."""
+    if len(shape) != 3 or not isinstance(threat, L0 | Patch | Posed) or _takes_channels_last(model, shape):
+        return
+    raise InputError(
+        f"{threat.name} needs a model that takes images as (H, W, C), and shape {shape} may be something "
+        "else. If it is (H, W, C), give the Classifier that input_shape. For a model that takes NCHW, use "
+        f"Classifier(lambda p, x: apply(p, x.transpose(0, 3, 1, 2)), params, input_shape="
+        f"{(*shape[1:], shape[0])}); for a volume, x[..., 0] there and input_shape={(*shape, 1)}"
+    )
+
+
+def _takes_channels_last(model: Classifier, shape: tuple[int, ...]) -> bool:
+    if shape[2] <= MOST_COLOUR_CHANNELS or is_channels_first(shape):
+        return shape[2] <= MOST_COLOUR_CHANNELS
+    steps = programs.equations(model.trace(2, shape).program.jaxpr)
+    first: Any = next((step for step in steps if step.primitive is primitives.conv_general_dilated_p), None)
+    declared = model.input_shape is not None
+    if first is None:
+        return declared or shape[0] == shape[1] != shape[2]
+    given, axis = first.invars[0].aval.shape, first.params["dimension_numbers"].lhs_spec[1]
+    if len(given) == 4 and given[axis] == shape[0] != shape[2]:
+        return False
+    return declared or (len(given) == 4 and given[axis] == shape[2] and (axis == 3 or shape[0] != shape[2]))
+
+
+def refuse_unnoticed_channels_first(model: Classifier, inputs: Inputs, labels: np.ndarray) -> None:
+    """Where the model would take the data as NHWC and as NCHW alike, lets the labels show which is meant."""
+    given = tuple(inputs.array.shape[1:])
+    if len(given) != 3 or given != inputs.shape or model.calls_back(given):
+        return
+    moved = (*given[1:], given[0])
+    if given[0] == 1 or not (moved == given or (is_channels_first(given) and model.input_shape is None)):
+        return
+    index = np.unique(np.linspace(0, len(labels) - 1, _COMPARED_EXAMPLES).astype(int))
+    x, gained, lost = inputs.read(index), 0, 0
+    with contextlib.suppress(InputError):
+        model.trace(2, moved)
+        # Not jit(model), whose cache would outlast a change of the weights.
+        run = jax.jit(lambda x: model(x, jax.random.key(0)))
+        as_given, as_nchw = (
+            np.argmax(run(each), axis=1) == labels[index] for each in (x, np.moveaxis(x, 1, -1))
+        )
+        gained, lost = np.sum(as_nchw & ~as_given), np.sum(as_given & ~as_nchw)
+    if gained - lost > _CLEAR_LEAD * math.sqrt(gained + lost):
+        raise InputError(
+            f"the data seems to be NCHW and the model to take NHWC, which shape {given} does not show: it "
+            f"gets {as_given.sum()} of {len(index)} examples right as they are, and {as_nchw.sum()} with "
+            "the channels last; pass x.transpose(0, 2, 3, 1), or x.permute(0, 2, 3, 1) for a tensor"
+        )

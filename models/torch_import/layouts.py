@@ -1,0 +1,176 @@
+"""Finds how a module reads an example with three axes: channels first, channels last, or as a volume.
+
+That a module runs on a shape proves little: one that flattens or pools its input runs on most. So the module
+is also watched, to see which input values reach one position of its first layer. If those span one axis
+whole, and only that one, it holds the channels.
+"""
+
+import contextlib
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from jostle.engine.errors import InputError
+from jostle.engine.layouts import MOST_COLOUR_CHANNELS
+from jostle.models.torch_import import modules, randomness
+from jostle.models.torch_import.graph import Layout, checked_shape
+from jostle.models.torch_import.modules import Logits, Shape
+
+Channels = Literal["first", "last", "volume", "slices", "unknown"]
+"""Where a module looks for channels. It finds none in a volume, or in slices that it convolves one by one."""
+_GREY_OR_RGB = (1, 3)
+# Standardising each image lets every pixel reach every position, but with less than this share of the weight.
+_LEAST_INFLUENCE = 0.05
+_STATE_IT = (
+    'say what the module takes, as jostle.from_torch(module, input_shape, layout=...): "NCHW" or "NHWC" '
+    '(channels last) with the shape (H, W, C), or "NDHW" for a volume (D, H, W) with no channel axis'
+)
+
+
+def find_layout(module: nn.Module, shape: Shape) -> Layout:
+    """Returns the layout in which a module takes examples of a shape with three axes, or refuses to guess."""
+    height, width, channels = shape
+    net, found, errors = modules.private_copy(module).net.eval(), dict[Layout, Channels](), []
+    layout: Layout
+    for layout in ("NCHW", "NHWC"):
+        try:
+            with modules.original_at_rest(module):
+                found[layout] = _channels(Logits(net, layout), shape)
+        except InputError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    permuted, unchanged = found.get("NCHW"), found.get("NHWC")
+    if unchanged == "last":
+        return "NHWC"
+    if unchanged is None and permuted == "last":
+        raise InputError(
+            f"the module takes channels last (NHWC), so write {(channels, height, width)} as input_shape, "
+            f"not {shape}; or {_STATE_IT}"
+        )
+    # A Conv3d may also run over the bands of an image, and a Conv2d over each of its colours.
+    like_image = {height, channels} & {*_GREY_OR_RGB} or (permuted and height == width != channels)
+    is_cube = height == width == channels
+    if (unchanged in ("volume", "slices") and not like_image) or (unchanged == "volume" and is_cube):
+        return "NDHW"
+    if unchanged and (height <= MOST_COLOUR_CHANNELS < channels or unchanged == "first" != permuted):
+        raise InputError(
+            f"input_shape is H, W, C, even for a PyTorch module; write {(width, channels, height)}, "
+            f"not {shape}; or {_STATE_IT}"
+        )
+    if unchanged is None or permuted == "first":
+        return "NCHW"
+    like_colours = channels in _GREY_OR_RGB or channels <= MOST_COLOUR_CHANNELS < min(height, width)
+    if like_colours and unchanged != "volume":
+        return "NCHW" if permuted else "NHWC"
+    raise InputError(f"the module does not show which axis of {shape} holds channels, if any; {_STATE_IT}")
+
+
+def fitting_shape(module: nn.Module, given: Shape) -> Shape:
+    """Finds the `input_shape` for data whose examples may be HWC, CHW, or without a channel axis."""
+    given = checked_shape(given)
+    if len(given) == 3:
+        return _fitting_three_axes(module, given)
+    model, fits, errors = modules.private_copy(module).eval(), [], []
+    for shape in (given, (*given, 1)) if len(given) == 2 else (given,):
+        try:
+            with randomness.recorded(), modules.original_at_rest(module):
+                fits.append((shape, modules.try_on(model, shape)))
+        except InputError as error:
+            errors.append(error)
+    if len(fits) > 1 and not torch.equal(fits[0][1], fits[1][1]):
+        raise _two_layouts(given)
+    # A saved run holds its volumes with a last axis of one.
+    if given[3:] == (1,):
+        with contextlib.suppress(InputError):
+            if find_layout(module, given[:3]) == "NDHW":
+                return given[:3]
+    if not fits:
+        raise errors[0]
+    return fits[0][0]
+
+
+def _fitting_three_axes(module: nn.Module, given: Shape) -> Shape:
+    fits, errors = [], []
+    for shape in (given, (*given[1:], given[0])):
+        try:
+            if find_layout(module, shape) != "NCHW" and shape == given:
+                return given
+            fits.append(shape)
+        except InputError as error:
+            errors.append(error)
+    if not fits:
+        raise errors[0]
+    fits = [shape for shape in fits if shape[2] <= MOST_COLOUR_CHANNELS] or fits
+    if len(fits) > 1:
+        raise _two_layouts(given)
+    return fits[0]
+
+
+def _two_layouts(given: Shape) -> InputError:
+    return InputError(
+        f"the module takes examples of shape {given} in two layouts; return "
+        "jostle.from_torch(module, input_shape=(H, W, C)) instead, and give the data as NHWC"
+    )
+
+
+class _FirstLayer(TorchFunctionMode):
+    """Keeps the input of the first convolution or dense layer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.given: Tensor | None = None
+        self.dense = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_layer = func in (functional.conv1d, functional.conv2d, functional.conv3d, functional.linear)
+        # A layer may also work on constants, such as a table of positions, which have no batch of two.
+        if self.given is None and is_layer and args and (args[0].requires_grad or len(args[0]) == 2):
+            self.given, self.dense = args[0], func is functional.linear
+        return func(*args, **(kwargs or {}))
+
+
+def _channels(model: Logits, shape: Shape) -> Channels:
+    """Runs the module, and raises `InputError` if it fails."""
+    with randomness.recorded():
+        modules.try_on(model, shape)
+    with torch.inference_mode(False), torch.enable_grad():
+        x = modules.sample_batch(model, shape).requires_grad_()
+        # The user's code may fail once gradients are tracked, or block them. It then shows less.
+        with contextlib.suppress(Exception), randomness.recorded(), _FirstLayer() as layer:
+            model(x)
+        if (given := layer.given) is None:
+            return "unknown"
+        sides, spanned = tuple(x.shape[1:]), None
+        with contextlib.suppress(Exception):
+            spanned = _spanned_axes(x, given.movedim(-1, 1) if layer.dense else given)
+    if layer.dense:
+        # A dense layer may as well run along rows or columns, unless the axis is short enough for colours.
+        is_colour = spanned in ([0], [2]) and sides[spanned[0]] == min(sides) <= MOST_COLOUR_CHANNELS
+        spanned = spanned if is_colour else None
+    elif not spanned and given.ndim == 4:
+        as_first, as_last = (given.shape[1:] == each for each in (sides, (sides[2], *sides[:2])))
+        spanned = spanned if as_first == as_last else [0] if as_first else [2]
+    if spanned in ([0], [2]):
+        return "first" if spanned == [0] else "last"
+    if layer.dense:
+        return "unknown"
+    return "volume" if given.ndim == 5 else "slices" if spanned == [] and given.shape[1] == 1 else "unknown"
+
+
+def _spanned_axes(x: Tensor, features: Tensor) -> list[int] | None:
+    """The axes of an example along which every index reaches the middle of `features` (N, C, ...)."""
+    middle = features[0][(slice(None), *(side // 2 for side in features.shape[2:]))]
+    # Unequal weights, since a normalisation over the channels makes their plain sum a constant.
+    (gradient,) = torch.autograd.grad(middle, x, torch.linspace(1, 2, len(middle)) ** 2)
+    influence = gradient.abs().amax(0)
+    if not (reached := influence > _LEAST_INFLUENCE * influence.max()).any():
+        return None
+    return [
+        axis
+        for axis, side in enumerate(reached.shape)
+        if side > 1 and reached.movedim(axis, 0).flatten(1).any(1).all()
+    ]
