@@ -18,7 +18,7 @@ from jostle.engine import early_files
 from jostle.engine.errors import InputError, first_line
 
 MAX_JSON_BYTES = 2**24
-_LOCK = ".lock"
+LOCK = ".lock"
 _CHECKSUMS, _CHECKSUMS_VERSION = "jostle checksums", 1
 
 
@@ -27,8 +27,8 @@ class Outputs:
     """The files that one kind of output, such as "report" or "model", has in a folder.
 
     `write` lists each file's checksum in `KIND.checksums`, and a file is jostle's for as long as it matches.
-    One that is not listed is jostle's only if it states that kind as its format. Every other file is the
-    user's, as is every link, and is never replaced or removed.
+    One that is not listed is jostle's only if it states that kind as its format, or is an empty lock. Every
+    other file is the user's, as is every link, and is never replaced or removed.
     """
 
     folder: Path
@@ -39,6 +39,8 @@ class Outputs:
         path, listed = self.folder / name, self._listed()
         if self._blocked_folder(name) or path.is_symlink() or not path.is_file():
             return False
+        if name == LOCK:
+            return not path.stat().st_size
         if name in listed:
             return _checksum(path) in listed[name]
         return _stated_format(path) == f"jostle {self.kind.partition('-')[0]}" or (
@@ -109,13 +111,13 @@ class Outputs:
                 write_atomically(copy, path.read_bytes())
 
 
-def require_writable(folder: Path, name: object = None) -> None:
+def require_writable(folder: Path) -> None:
     """Refuses a folder that could not be made or written in. Nothing is made."""
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
     if not nearest.is_dir():
-        raise InputError(f"cannot write to {name or folder}: {nearest.name} is not a folder")
+        raise InputError(f"cannot write to {folder}: {nearest.name} is not a folder")
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write to {name or folder}: permission denied")
+        raise InputError(f"cannot write to {folder}: permission denied")
 
 
 def require_new(*paths: Path) -> None:
@@ -162,11 +164,9 @@ def _stated_format(path: Path) -> object:
 @contextlib.contextmanager
 def locked(folder: Path, name: object = None) -> Iterator[None]:
     """Holds a lock that ends with the process, and removes a new folder in which nothing was saved."""
-    name, created, path = name or folder, not folder.exists(), folder / _LOCK
-    # Taking the lock empties its file.
-    if os.path.lexists(path) and (path.is_symlink() or not path.is_file() or path.stat().st_size):
-        raise _in_the_way(Path(str(name), _LOCK))
-    lock = filelock.FileLock(path)
+    name, created, lock = name or folder, not folder.exists(), filelock.FileLock(folder / LOCK)
+    # Taking the lock may empty its file.
+    Outputs(folder, "lock").require_room(LOCK)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
@@ -177,7 +177,7 @@ def locked(folder: Path, name: object = None) -> Iterator[None]:
     try:
         yield
     finally:
-        if created and all(path.name == _LOCK for path in folder.iterdir()):
+        if created and all(path.name == LOCK for path in folder.iterdir()):
             shutil.rmtree(folder, ignore_errors=True)
         lock.release()
 

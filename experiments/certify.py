@@ -5,7 +5,6 @@ that the true robust accuracy lies between the two. Exits with status 1 if an ex
 broken. Smoothing certifies the smoothed classifier, which is not attacked.
 """
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from jostle.engine.report import annexes, sheets
 from jostle.engine.results.places import MANIFEST, locate
 from jostle.engine.results.result import Result
 from jostle.engine.results.store import load_result
-from jostle.experiments import arguments, display, options
+from jostle.experiments import arguments, display, options, room
 
 
 def define(values: flags.FlagValues) -> None:
@@ -42,6 +41,11 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     options.require(values, "model", "data", "eps")
     if values.method != SMOOTHING and (values["samples"].present or values["alpha"].present):
         raise InputError("--samples and --alpha go with --method=smoothing")
+    out, stem = options.local_out(values), f"certificate-{values.method}"
+    if out:
+        sheets.require_room(out, stem)
+        if values.empirical and values.method != SMOOTHING:
+            room.for_evaluation(out)
     model, (x, y, ids) = arguments.model_and_examples(values)
     shared: dict[str, Any] = {
         "model": model,
@@ -75,9 +79,8 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
         f"Certificates of {model.name}", [annexes.about_certificate(certificate, result)], records
     )
     display.show_sections(sheet.sections)
-    if values.out and "://" not in values.out:
-        files = sheets.write(sheet, Path(values.out).expanduser(), f"certificate-{values.method}")
-        display.show_files(files)
+    if out:
+        display.show_files(sheets.write(sheet, out, stem))
     return 0
 
 

@@ -10,7 +10,7 @@ from absl import flags
 from jostle.engine.attacks.base import Attack
 from jostle.engine.diagnostics.diagnose import DRAWS, Diagnosis
 from jostle.engine.errors import InputError
-from jostle.engine.files import write_atomically, write_manifest
+from jostle.engine.files import Outputs, manifest
 from jostle.engine.report import content
 from jostle.experiments import arguments, display, options
 
@@ -23,46 +23,49 @@ def define(values: flags.FlagValues, files: str) -> None:
     arguments.define(values, DRAWS)
     define = options.Definer(values)
     define.text("out", None, f"A folder to write {files} in.")
-    define.switch("overwrite", False, "Replace them.")
+    define.switch("overwrite", False, "Replace those that jostle wrote there.")
 
 
 def run(
-    name: str, values: flags.FlagValues, check: Callable[..., Found], attack: Attack | None = None
+    name: str,
+    values: flags.FlagValues,
+    check: Callable[..., Found],
+    attack: Attack | None = None,
+    plotted: bool = False,
 ) -> Found:
-    """Runs a check, prints what it ran on, and saves what it found as `name`.json.
+    """Runs a check, prints what it ran on, and saves `name`.json, and `name`.png if `plotted`.
 
     A check that is given no `attack` brings its own, and takes the model inside a defence as its surrogate.
     """
-    path = Path(values.out).expanduser() / f"{name}.json" if values.out else None
-    if path is not None and path.exists() and not values.overwrite:
-        raise InputError(f"{path} exists already; choose another folder, or overwrite it")
+    outputs = Outputs(Path(values.out).expanduser(), name) if values.out else None
+    record, plot = f"{name}.json", f"{name}.png"
+    if outputs is not None:
+        outputs.require_room(record, *[plot] * plotted)
+        if (path := outputs.folder / record).exists() and not values.overwrite:
+            raise InputError(f"{path} exists already; choose another folder, or overwrite it")
     keywords, undefended = arguments.read(values)
     keywords |= {"attack": attack} if attack else {"surrogate": keywords["surrogate"] or undefended}
-    if path is not None:
-        path.parent.mkdir(parents=True, exist_ok=True)
     with display.console(stderr=True).status("checking the model") as status:
         found = check(**keywords, progress=status.update)
     settings = found.settings
     output = display.console()
     output.print(f"{settings['model']['name']}, {settings['data']['examples']:,} examples")
     output.print(f"threat: {content.threat_model(settings)}; eps {values.eps}\n")
-    if path is not None:
+    if outputs is not None:
         saved = {
             "passed": found.passed,
             "command": arguments.command_line(name, values),
             **dataclasses.asdict(found),
         }
-        write_manifest(path, f"jostle {name}", VERSION, saved)
+        files = {record: manifest(f"jostle {name}", VERSION, saved)}
+        outputs.write(files | ({plot: _plot(name, found)} if plotted else {}))
     return found
 
 
-def save_plot(name: str, values: flags.FlagValues, found: Diagnosis) -> None:
-    if values.out:
-        from jostle.engine.report import plots  # Matplotlib takes a second to import.
+def _plot(name: str, found: Diagnosis) -> bytes:
+    from jostle.engine.report import plots  # Matplotlib takes a second to import.
 
-        write_atomically(
-            Path(values.out).expanduser() / f"{name}.png", plots.encode(getattr(plots, name)(found), "png")
-        )
+    return plots.encode(getattr(plots, name)(found), "png")
 
 
 def bar(share: float) -> str:

@@ -1,5 +1,7 @@
 """The `jostle` command. Each subcommand is a module with `define(flags)` and `run(flags, arguments)`."""
 
+import contextlib
+import functools
 import gc
 import importlib
 import inspect
@@ -8,8 +10,8 @@ import signal
 import sys
 import textwrap
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TextIO
 
 import jax
 import platformdirs
@@ -36,9 +38,66 @@ COMMANDS = {
     "tart": "compare training methods on clean and robust accuracy",
     "throughput": "measure attack speed, beside other libraries",
 }
+Given = ParamSpec("Given")
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 
+class _Output:
+    """A stream that drops what it is given once its reader has gone, as `head` does after ten lines.
+
+    The command then still finishes, saves its files and returns its own status.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._errors():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._errors():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # Python flushes the stream once more as it exits.
+            os.dup2(nowhere := os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+            os.close(nowhere)
+            if not isinstance(error, BrokenPipeError):
+                raise OSError(error.errno, error.strerror, self._stream.name) from None
+
+
+def _guarded(command: Callable[Given, int]) -> Callable[Given, int]:
+    """Makes a command outlive the reader of its output, and say in one line which file has failed it."""
+
+    @functools.wraps(command)
+    def run(*arguments: Given.args, **keywords: Given.kwargs) -> int:
+        out, err = (stream and _Output(stream) for stream in (sys.stdout, sys.stderr))
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                status = command(*arguments, **keywords)
+                print(end="", flush=True)
+                return status
+            except OSError as error:
+                return _refuse(f"{error.filename}: {error.strerror}" if error.filename else error)
+
+    return run
+
+
+def _refuse(cause: object) -> int:
+    print(f"jostle: {' '.join(str(cause).split())}", file=sys.stderr)
+    return cluster.leave(2)
+
+
+@_guarded
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 a check failed, 2 bad input."""
     argv = sys.argv[1:] if argv is None else argv
@@ -53,6 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_script(f"jostle.experiments.{argv[0]}", argv[1:])
 
 
+@_guarded
 def run_script(module_name: str, argv: Sequence[str]) -> int:
     """Runs one script with flags of its own, and turns bad input into one line."""
     script, values = importlib.import_module(module_name), flags.FlagValues()
@@ -71,9 +131,8 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
             warnings.showwarning = _show_warning
             status: int = script.run(values, _parse(values, argv))
             return status
-    except (InputError, flags.Error, OSError) as error:
-        print(f"jostle: {' '.join(str(error).split())}", file=sys.stderr)
-        return cluster.leave(2)
+    except (InputError, flags.Error) as error:
+        return _refuse(error)
     except ContradictionError as error:
         print(f"FAILED: {error}", file=sys.stderr)
         return cluster.leave(1)

@@ -28,7 +28,9 @@ _CHECKS = ("diagnose", "convergence", "monotonicity")
 def define(values: flags.FlagValues) -> None:
     define = options.Definer(values)
     define.text("eps", None, "The radius to rank at. By default the largest that the runs share.")
-    define.text("out", None, "A folder for leaderboard.html, .md and .csv, which replace earlier ones.")
+    define.text(
+        "out", None, "A folder for leaderboard.html, .md and .csv, which replace jostle's earlier ones."
+    )
 
 
 def run(values: flags.FlagValues, names: list[str]) -> int:

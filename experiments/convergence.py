@@ -21,8 +21,7 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.positional(arguments)
-    found = checking.run("convergence", values, check_convergence, attack=options.attack_from(values))
-    checking.save_plot("convergence", values, found)
+    found = checking.run("convergence", values, check_convergence, options.attack_from(values), plotted=True)
     rows = [("as given", found.robust_accuracy)]
     rows += [(f"{variant.setting} {variant.value:.3g}", variant.gap.challenger) for variant in found.variants]
     print(f"attack: {content.attack_call(found.settings['attack'])}")

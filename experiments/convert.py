@@ -12,6 +12,7 @@ from absl import flags
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
 from jostle.experiments import loading, options
+from jostle.models import store
 from jostle.models.checkpoints import read_checkpoint
 from jostle.models.conversion import ARCHITECTURES, Facts, convert, recognise, robustbench
 from jostle.models.conversion.facts import CHOICES
@@ -56,7 +57,8 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     (source,) = options.positional(arguments, "checkpoint to convert")
     options.require(values, "out")
-    facts = _facts(values)
+    facts, out = _facts(values), Path(values.out).expanduser()
+    store.require_room(out, values.overwrite)
     accuracy = parse_number(values.clean_accuracy, "--clean_accuracy") if values.clean_accuracy else None
     notes: list[str] = []
     if source.startswith("hf:"):
@@ -70,7 +72,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         model, notes = _from_checkpoint(source, values.arch, values.key, facts)
     if accuracy is not None:
         model = dataclasses.replace(model, clean_accuracy=accuracy)
-    model.save(Path(values.out).expanduser(), values.overwrite)
+    model.save(out, values.overwrite)
 
     print(f"wrote {values.out}: {model.origin} on inputs of shape {tuple(model.config['input_shape'])}")
     if model.family in ("residual", "vit"):

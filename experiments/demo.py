@@ -4,6 +4,7 @@ Attacks three small MNIST models that ship with jostle: an undefended one, the s
 only hides its gradients, and an adversarially trained one. Nothing is downloaded.
 """
 
+import dataclasses
 import shlex
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from absl import flags
 
 from jostle.engine.classifier import Classifier
 from jostle.engine.evaluate import evaluate
+from jostle.engine.files import Outputs
 from jostle.engine.report import content
 from jostle.engine.results.result import Baselines, Result
 from jostle.engine.threats import Linf
-from jostle.experiments import display, options
+from jostle.experiments import display, options, room
 from jostle.experiments.datasets import sources
 from jostle.models.defences.catalogue import defend
 from jostle.models.store import load_model
@@ -34,8 +36,11 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.positional(arguments)
+    if folder := options.local_out(values):
+        Outputs(folder, "result").require_room(f"{FAKE}/")
+        room.for_evaluation(folder / FAKE)
     x, y, ids = sources.examples_from(FILES / DIGITS, values.examples)
-    undefended = load_model(FILES / UNDEFENDED)
+    undefended = _shipped(UNDEFENDED)
 
     def attack(model: Classifier, eps: tuple[float, ...], out: Path | None) -> tuple[Result, Baselines]:
         with display.progress_bar(eps) as progress:
@@ -57,7 +62,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
 
     # The run that is saved in --out goes first, so that a folder that is in the way stops the demo at once.
     out = Path(values.out) if values.out else None
-    real, beside_real = attack(load_model(FILES / DEFENDED), _EPS, out)
+    real, beside_real = attack(_shipped(DEFENDED), _EPS, out)
     fake, beside_fake = attack(defend(undefended, "bit_depth"), _EPS[-1:], out and out / FAKE)
     assert beside_fake.non_adaptive is not None
 
@@ -73,3 +78,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         print(f"Reports: {out / 'report.html'} and {out / FAKE / 'report.html'}")
         print(f"To check every break again: jostle verify {shlex.quote(values.out)}")
     return 0
+
+
+def _shipped(name: str) -> Classifier:
+    """Its source leaves out where jostle is installed."""
+    return dataclasses.replace(load_model(FILES / name), source=f"{FILES.name}/{name}")

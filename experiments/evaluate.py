@@ -8,6 +8,7 @@ from absl import flags
 
 from jostle.engine.evaluate import evaluate
 from jostle.engine.report import annexes
+from jostle.engine.shift import record
 from jostle.experiments import arguments, cluster, display, options, shift, threat_flags
 from jostle.experiments.datasets.sources import Examples
 
@@ -32,6 +33,8 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
         baseline = arguments.companion(values.baseline, keywords) or undefended
         examples = Examples(keywords["x"], keywords["y"], keywords["ids"])
         measure = shift.planned(values, keywords["model"], examples, corruptions=False)
+        if measure is not None and not hosts.index and (out := options.local_out(values)):
+            record.require_room(out)
     with display.progress_bar(keywords["eps"]) as progress:
         result = evaluate(
             **keywords,

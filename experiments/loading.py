@@ -1,19 +1,23 @@
 """Models as the command line names them."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
+import os
+import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from jostle.engine.classifier import Classifier
 from jostle.engine.errors import InputError, first_line
+from jostle.engine.results.recheck import verifier_for
 from jostle.engine.results.result import Result
 from jostle.models.defences.catalogue import defend
-from jostle.models.store import StoredModel, as_stored, load_model
+from jostle.models.store import HUB_PREFIX, MANIFEST, StoredModel, as_stored, load_model
 from jostle.models.torch_import import importing
 
 _entered: set[Path] = set()
@@ -45,7 +49,7 @@ def model_from(spec: str, example_shape: Callable[[], tuple[int, ...]] | None = 
                 )
             model = Classifier.from_flax(model)
         name = f"{path.stem}:{function}" if model.name == Classifier.name else model.name
-        return dataclasses.replace(model, name=name, source=f"{path}:{function}")
+        return dataclasses.replace(model, name=name, source=spec)
     if spec.endswith(".py"):
         raise InputError(f"name the function that builds the model, as {spec}:function")
     if Path(spec).is_file():
@@ -83,22 +87,45 @@ def _imported(spec: str, module: Any, example_shape: Callable[[], tuple[int, ...
 
 
 def model_of_run(result: Result, folder: Path, spec: str | None) -> Classifier:
-    """Loads the model of a saved run, from `spec` if it has moved, with the built-in defence that it had."""
-    model = model_from(spec or _recorded_model(result, folder), lambda: result.data.inputs.shape)
+    """Loads the model of the run in `folder`, with the built-in defence that it had.
+
+    A run may come from someone else, so code is run only if `spec`, which the user typed, names it.
+    """
+    if spec:
+        return _as_evaluated(model_from(spec, lambda: result.data.inputs.shape), result)
+    source = result.settings["model"]["source"]
+    if not isinstance(source, str):
+        raise InputError("this run was made from Python and does not say where its model is; give --model")
+    if python_source(source):
+        raise InputError(
+            f"this run's model is Python code; if you trust it, give --model={shlex.quote(source)}"
+        )
+    if source.startswith(HUB_PREFIX):
+        return _as_evaluated(load_model(source), result)
+    problems = []
+    for place in dict.fromkeys(_model_folders(source, folder)):
+        try:
+            verifier_for(result, model := _as_evaluated(load_model(place), result))
+            return model
+        except InputError as error:
+            problems.append(str(error))
+    problem = problems[0] if problems else f"this run's model, {source}, is not found from here"
+    raise InputError(f"{problem}; give --model")
+
+
+def _as_evaluated(model: Classifier, result: Result) -> Classifier:
     defence = result.settings["model"]["defence"]
     return defend(model, defence, result.eps[-1]) if defence and model.defence != defence else model
 
 
-def _recorded_model(result: Result, folder: Path) -> str:
-    spec = result.settings["model"]["source"]
-    if not isinstance(spec, str):
-        raise InputError("this run was made from Python and does not say where its model is; give --model")
-    # A run may come from someone else, so it must not be able to point at code that came along with it.
-    if source := python_source(spec):
-        path = source[0]
-        if path != path.resolve() or path.is_relative_to(folder.resolve()):
-            raise InputError(f"this run names the Python file {path}; to run it, give it as --model")
-    return spec
+def _model_folders(source: str, run: Path) -> Iterator[Path]:
+    """Yields the models that a path may have meant: from here, from around the run, or among the demo's."""
+    typed, run = Path(os.path.expanduser(source)), run.absolute()  # noqa: PTH111 (Path raises for an unknown user)
+    for start in (Path(), run, *run.parents, Path(__file__).parent):
+        for place in (start / typed, start / typed.name):
+            with contextlib.suppress(OSError):
+                if (place / MANIFEST).is_file():
+                    yield place.resolve()
 
 
 def _call(path: Path, function: str) -> Any:

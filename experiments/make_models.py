@@ -5,6 +5,7 @@ MNIST defences.
 """
 
 import functools
+import io
 import math
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from absl import flags
 from flax import nnx
 
+from jostle.engine.files import write_new
 from jostle.experiments import cli, demo, options
 from jostle.experiments.datasets import sources
 from jostle.models.defences import mnist
@@ -59,7 +61,7 @@ def define(values: flags.FlagValues) -> None:
     define.text("train", None, "MNIST's training set, as an npz file of uint8 images.")
     define.text("test", None, "MNIST's test set, likewise.")
     define.text("only", "", "Make the models that have this in their path.")
-    define.text("out", None, "The checkout to write into. Its models are replaced.")
+    define.text("out", None, "The checkout to write into. Its models are replaced, and its digits kept.")
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
@@ -73,8 +75,9 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             weights = train(module, objective, x, y, epochs=epochs, report=report)
             origin = f"jostle.experiments.make_models: {epochs} epochs of {training}, on MNIST"
             StoredModel("convnet", config, weights, origin=origin).save(out / folder, overwrite=True)
-    if values.only in str(_DEMO):
-        np.savez_compressed(out / _DEMO / demo.DIGITS, x=digits.x, y=digits.y)
+    if values.only in str(_DEMO) and not (path := out / _DEMO / demo.DIGITS).exists():
+        np.savez_compressed(file := io.BytesIO(), x=digits.x, y=digits.y)
+        write_new(path, file.getvalue())
     return 0
 
 

@@ -24,8 +24,9 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.positional(arguments)
-    found = checking.run("monotonicity", values, check_monotonicity, attack=options.attack_from(values))
-    checking.save_plot("monotonicity", values, found)
+    found = checking.run(
+        "monotonicity", values, check_monotonicity, options.attack_from(values), plotted=True
+    )
     rows = [
         (format_epsilon(eps), f"{left:.2%}", checking.bar(left))
         for eps, left in zip(found.eps, found.accuracy, strict=True)

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -60,6 +61,11 @@ class Definer:
 def require(values: flags.FlagValues, *names: str) -> None:
     if missing := [f"--{name}" for name in names if not values[name].value]:
         raise InputError(f"{' and '.join(missing)} must be given")
+
+
+def local_out(values: flags.FlagValues) -> Path | None:
+    """The folder that --out names, unless it is a bucket."""
+    return Path(values.out).expanduser() if values.out and "://" not in values.out else None
 
 
 def positional(arguments: Sequence[str], *names: str) -> Sequence[str]:

@@ -19,13 +19,14 @@ from jostle.engine.data import as_array
 from jostle.engine.epsilons import parse_epsilons
 from jostle.engine.errors import InputError
 from jostle.engine.evaluate import evaluate
-from jostle.engine.files import write_manifest
+from jostle.engine.files import LOCK, Outputs, manifest
 from jostle.engine.report import profiles, sheets
 from jostle.engine.report.gallery import is_image
 from jostle.engine.report.profiles import FAMILIES, Profile
 from jostle.engine.results.result import Result
+from jostle.engine.shift import record
 from jostle.engine.threats import Threat
-from jostle.experiments import arguments, display, options, shift, threat_flags
+from jostle.experiments import arguments, display, options, room, shift, threat_flags
 from jostle.experiments.datasets.sources import Examples
 
 FORMAT, VERSION, STEM = "jostle profile", 1, "profile"
@@ -69,12 +70,16 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     )
     if len(set(map(_folder_name, names))) < len(names):
         names = [f"{number} {name}" for number, name in enumerate(names, 1)]
+    if out := options.local_out(values):
+        sheets.require_room(out, STEM, "png", "json")
+        for name, (plan, _), measure in zip(names, plans, shifts, strict=True):
+            _require_room(out, _folder_name(name), plan, measure is not None)
     for name, subject, (plan, untested), measure in zip(names, subjects, plans, shifts, strict=True):
         if not plan and measure is None:
             raise InputError(
                 "there is nothing to test; for data other than images give radii, such as --l2=0.5"
             )
-        folder = Path(values.out).expanduser() / _folder_name(name) if values.out else None
+        folder = out and out / _folder_name(name)
         measured = measure and measure(out=folder, overwrite=values.overwrite)
         results = {
             family: _attack(values, subject, *plan[family], folder and folder / family, command)
@@ -83,11 +88,20 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
         found.append(Profile(name, results, untested, measured))
     sheet = profiles.sheet(found, command)
     display.show_sections(sheet.sections[:1])
-    if values.out:
-        files = sheets.write(sheet, out := Path(values.out).expanduser(), STEM, profiles.plot(found))
-        write_manifest(out / f"{STEM}.json", FORMAT, VERSION, {"command": command, "cells": sheet.records})
-        display.show_files(files)
+    if out:
+        cells = manifest(FORMAT, VERSION, {"command": command, "cells": sheet.records})
+        display.show_files(sheets.write(sheet, out, STEM, profiles.plot(found), cells))
     return int(not all(result.trusted for profile in found for result in profile.results.values()))
+
+
+def _require_room(out: Path, model: str, plan: Plan, shifted: bool) -> None:
+    """Refuses a file of the user's that is in the way of anything in a model's subfolder."""
+    folders = [f"{model}/{family}/" for family in plan]
+    Outputs(out, STEM).require_room(f"{model}/", *folders)
+    for folder in folders:
+        room.for_evaluation(out / folder)
+    if shifted:
+        Outputs(out / model, "shift").require_room(LOCK, record.FILE)
 
 
 def _attack(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from absl import flags
 
+from jostle.engine.files import require_new
 from jostle.engine.report import export, pages
 from jostle.engine.results import store
 from jostle.experiments import loading, options
@@ -15,13 +16,11 @@ from jostle.experiments import loading, options
 
 def define(values: flags.FlagValues) -> None:
     define = options.Definer(values)
-    define.text(
-        "out", None, "The folder for the pages, which replace earlier ones. By default the run's own."
-    )
+    define.text("out", None, "The folder for the pages. By default the run's own.")
     define.text("npz", None, "A new file for the adversarial examples, as floats.")
     define.text("png", None, "A new folder for those that still fool the model when rounded to 8 bits.")
     define.text("eps", None, "The radius to export. By default the largest.")
-    define.text("model", None, "For --png, the model, if it is no longer where the run found it.")
+    define.text("model", None, "For --png, the model, if it is Python code or its folder has moved.")
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
@@ -30,18 +29,23 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     folder = place.folder
     result = store.load_result(folder)
     eps = result.eps[result.level(values.eps or result.eps[-1])]
-    if values.npz:
-        export.export_npz(result, eps, Path(values.npz).expanduser())
-        print(f"wrote {values.npz}")
-    if values.png:
+    out, npz, png = (
+        Path(each).expanduser() if each else None for each in (values.out, values.npz, values.png)
+    )
+    pages.require_room(out or folder, pages.PAGES)
+    if npz:
+        require_new(npz)
+    if png:
         model = loading.model_of_run(result, folder, values.model)
-        written, lost = export.export_png(result, eps, model, Path(values.png).expanduser())
+        written, lost = export.export_png(result, eps, model, png)
         print(f"wrote {len(written):,} verified images to {values.png}; rounding lost {len(lost):,} breaks")
-    out = Path(values.out).expanduser() if values.out else folder
-    pages.write(result, folder, out)
+    if npz:
+        export.export_npz(result, eps, npz)
+        print(f"wrote {values.npz}")
+    pages.write(result, folder, out or folder)
     place.publish("report")
     print(
-        *(f"wrote {values.out or name}/{page}" for page in (pages.HTML, pages.MARKDOWN, pages.LATEX)),
+        *(f"wrote {values.out or name}/{page}" for page in pages.PAGES),
         sep="\n",
     )
     return 0

@@ -5,7 +5,6 @@ corruptions. If RUN holds an evaluation of the same model and examples, its repo
 """
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -70,6 +69,8 @@ def planned(
 def run(values: flags.FlagValues, positional: list[str]) -> int:
     options.positional(positional)
     options.require(values, "model", "data")
+    if out := options.local_out(values):
+        sheets.require_room(out, "shift")
     model, examples = arguments.model_and_examples(values)
     measure = planned(values, model, examples, corruptions=arguments.has_images(values, model, examples))
     if measure is None:
@@ -77,9 +78,8 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     assert measure is not None
     shift = measure(out=values.out, overwrite=values.overwrite)
     display.show_sections(annexes.about_shift(shift))
-    if values.out and "://" not in values.out:
-        files = sheets.write(_sheet(load_shift(values.out)), Path(values.out).expanduser(), "shift")
-        display.show_files(files)
+    if out:
+        display.show_files(sheets.write(_sheet(load_shift(out)), out, "shift"))
     return 0
 
 

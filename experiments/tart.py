@@ -19,7 +19,7 @@ from absl import flags
 from jostle.engine.attacks.base import require_choice
 from jostle.engine.classifier import Classifier
 from jostle.engine.errors import InputError, require_count
-from jostle.engine.files import locked, write_manifest
+from jostle.engine.files import Outputs, locked, manifest
 from jostle.engine.report import sheets
 from jostle.engine.search.layout import cpu_streams
 from jostle.experiments import arguments, display, options
@@ -28,7 +28,7 @@ from jostle.experiments.protocol import settings, table
 from jostle.experiments.protocol.study import Study
 from jostle.experiments.train import describe_epoch, score
 from jostle.models import store
-from jostle.models.training.folder import CHECKPOINTS, Epoch
+from jostle.models.training.folder import CHECKPOINTS, SCORES, Epoch, require_room
 from jostle.models.training.recipe import METHODS, Recipe
 from jostle.models.training.trainer import Trained, train
 
@@ -74,10 +74,16 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
     jobs = [job for study in studies for job in _jobs(study, values.seeds, out)]
     outsiders = [each for spec in values.checkpoints for each in _outsiders(spec, studies)]
     studies[0].settings.require_use([job.recipe for job in jobs])
-    if len({(each.name, each.checkpoint, each.model.source) for each in outsiders}) < len(outsiders):
+    distinct = {(each.name, each.checkpoint, Path(each.source).expanduser().resolve()) for each in outsiders}
+    if len(distinct) < len(outsiders):
         raise InputError("--checkpoints lists a model twice under one name")
     if not jobs and not outsiders:
         raise InputError("--methods=none leaves nothing to score; give --checkpoints")
+    sheets.require_room(out, STEM, "png", "json")
+    folders = [job.folder.relative_to(out).as_posix() for job in jobs] + [SCORES] * bool(outsiders)
+    Outputs(out, STEM).require_room(*(f"{folder}/" for folder in folders))
+    for job in jobs:
+        require_room(job.folder)
     notes = {
         study.title: _notes(study, [job.recipe for job in jobs if job.study is study]) for study in studies
     }
@@ -89,13 +95,11 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
             entries += score(job.study, job.recipe, trained, job.folder, command)
         for name, checkpoint, source, model in outsiders:
             print(f"scoring {source}", flush=True)
-            scores = studies[0].exam.score(model, out / "scores", lambda column: None)
+            scores = studies[0].exam.score(model, out / SCORES, lambda column: None)
             entries.append(table.Entry(studies[0].title, name, checkpoint, scores, source=source))
         sheet = _sheet(entries, notes, command)
-        write_manifest(
-            out / f"{STEM}.json", FORMAT, VERSION, {"command": command, "notes": notes, "runs": sheet.records}
-        )
-        files = sheets.write(sheet, out, STEM, table.plot(entries))
+        runs = manifest(FORMAT, VERSION, {"command": command, "notes": notes, "runs": sheet.records})
+        files = sheets.write(sheet, out, STEM, table.plot(entries), runs)
     display.show_sections(sheet.sections[: len(studies)])
     display.show_files(files)
     return int(any(None in entry.scores.accuracy.values() for entry in entries))
@@ -136,8 +140,10 @@ def _outsiders(spec: str, studies: Sequence[Study]) -> list[_Outsider]:
         raise InputError("--checkpoints fit one data set, so give one --dimension and one --classes")
     if name in map(METHODS.get, _names(studies[0].settings["methods"])):
         raise InputError(f"{name} is trained by this run too; give the checkpoint another name")
-    inside = {each: Path(source).expanduser() / each for each in CHECKPOINTS}
-    found = {each: str(path) for each, path in inside.items() if (path / store.MANIFEST).is_file()}
+    inside = {each: Path(source, each) for each in CHECKPOINTS}
+    found = {
+        each: str(path) for each, path in inside.items() if (path.expanduser() / store.MANIFEST).is_file()
+    }
     return [
         _Outsider(name, checkpoint, path, studies[0].model_from(path))
         for checkpoint, path in (found or {"given": source}).items()

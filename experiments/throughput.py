@@ -14,7 +14,7 @@ from absl import flags
 from jostle.engine.attacks.base import require_choice
 from jostle.engine.epsilons import parse_epsilons
 from jostle.engine.errors import InputError, require_count
-from jostle.engine.files import write_atomically, write_manifest
+from jostle.engine.files import manifest, require_new, write_new
 from jostle.engine.search.layout import remember_size
 from jostle.engine.tuning.precision import PRECISIONS
 from jostle.experiments import options
@@ -59,6 +59,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.require(values, "model", *["data"] * values.sweep)
     for name in ("steps", "seconds", "restarts"):
         require_count(f"--{name}", values[name].value)
+    # The contenders open the model themselves.
+    typed, values.model = values.model, str(Path(values.model).expanduser())
     files = _new_files(values.out)
     eps, variants = parse_epsilons(values.eps), _variants(values)
     job = {name: values[name].value for name in ("steps", "seconds", "precision", "devices")}
@@ -72,7 +74,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     with contest.prepared(values, eps) as match:
         peers, rate = _peers(values, match), job | {"measure": "rate", "eps": eps[-1:], "restarts": 1}
         ours = match.measure(OURS, **rate | {"profile": values.profile})
-        print(f"{values.model} ({ours['machine']})")
+        print(f"{typed} ({ours['machine']})")
         if values.tune and not values.batch_sizes:
             variants += [{"lanes": max(int(ours["batch_size"] * factor), 1)} for factor in _TUNED_FACTORS]
         tried = [ours, *(match.measure(OURS, **rate | variant) for variant in variants)]
@@ -83,7 +85,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
         scoreboard.show_rates(rates)
         figures = {
             "machine": ours["machine"],
-            "model": values.model,
+            "model": typed,
             "job": job | {"eps": eps, "norm": values.norm},
         }
         figures |= {"rates": rates, "variants": tried}
@@ -91,8 +93,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             figures["sweep"] = _sweeps(match, rates, job | {"measure": "sweep", "restarts": values.restarts})
             scoreboard.show_sweep(figures["sweep"])
     if files:
-        write_manifest(files[0], "jostle throughput", _VERSION, figures)
-        write_atomically(files[1], scoreboard.plot(rates, tried))
+        write_new(files[0], manifest("jostle throughput", _VERSION, figures))
+        write_new(files[1], scoreboard.plot(rates, tried))
     return 0
 
 
@@ -101,9 +103,7 @@ def _new_files(out: str | None) -> list[Path]:
         return []
     path = Path(out).expanduser()
     files = [path, path.with_name(f"{path.name.removesuffix('.json')}.png")]
-    if taken := [file for file in files if file.exists()]:
-        raise InputError(f"{taken[0]} exists already")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    require_new(*files)
     return files
 
 

@@ -5,11 +5,12 @@ chosen on held-out training examples. The same command resumes an unfinished RUN
 Flags that show no default take one from the kind of data, which is printed.
 """
 
+import dataclasses
 from pathlib import Path
 
 from absl import flags
 
-from jostle.engine.files import write_manifest
+from jostle.engine.files import Outputs, manifest
 from jostle.experiments import arguments, display, options
 from jostle.experiments.protocol import settings, table
 from jostle.experiments.protocol.study import Study
@@ -65,7 +66,8 @@ def score(study: Study, recipe: Recipe, trained: Trained, folder: Path, command:
     entries, method = [], METHODS[recipe.method]
     with display.console(stderr=True).status("scoring") as status:
         for name, epoch in trained.epochs.items():
-            scores = study.exam.score(load_model(folder / name), folder / "scores", status.update)
+            model = dataclasses.replace(load_model(folder / name), source=name)
+            scores = study.exam.score(model, folder / disk.SCORES, status.update)
             entries.append(table.Entry(study.title, method, name, scores, recipe.seed, epoch.number))
     summary = {
         "command": command,
@@ -76,5 +78,5 @@ def score(study: Study, recipe: Recipe, trained: Trained, folder: Path, command:
         "history": [epoch._asdict() for epoch in trained.history],
         "checkpoints": [entry.record() for entry in entries],
     }
-    write_manifest(folder / disk.MANIFEST, disk.FORMAT, disk.VERSION, summary)
+    Outputs(folder, disk.KIND).write({disk.MANIFEST: manifest(disk.FORMAT, disk.VERSION, summary)})
     return entries

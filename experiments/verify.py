@@ -2,6 +2,7 @@
 
 Checks a saved run again: every stored break must be inside the threat set and fool the model, the
 figures must follow from the verdicts, and no broken example may be certified. Exits with status 1 if not.
+Python code is run only if --model names it.
 """
 
 from absl import flags
@@ -14,7 +15,7 @@ from jostle.experiments import loading, options
 
 
 def define(values: flags.FlagValues) -> None:
-    options.Definer(values).text("model", None, "The model, if it is no longer where the run found it.")
+    options.Definer(values).text("model", None, "The model, if it is Python code or its folder has moved.")
 
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:

@@ -16,14 +16,14 @@ from jax import Array
 
 from jostle.engine.classifier import Classifier, Resizing
 from jostle.engine.errors import InputError, first_line
-from jostle.engine.files import read_manifest, write_atomically, write_manifest
+from jostle.engine.files import Outputs, manifest, read_manifest
 from jostle.models.checkpoints.files import require_size
 from jostle.models.networks.catalogue import FAMILIES
 from jostle.models.torch_import import graph
 
 FORMAT, VERSION = "jostle model", 2
 MANIFEST, WEIGHTS = "model.json", "weights.safetensors"
-HUB_PREFIX = "hf:"
+HUB_PREFIX, _KIND = "hf:", "model"
 _DAMAGE = (
     OSError,
     LookupError,
@@ -117,15 +117,23 @@ class StoredModel:
         return Classifier.from_flax(module)
 
     def save(self, folder: Path, overwrite: bool = False) -> None:
-        if not overwrite and any((folder / name).exists() for name in (MANIFEST, WEIGHTS)):
-            raise InputError(f"{folder} already holds a model; choose another folder, or overwrite it")
+        require_room(folder, overwrite)
         weights = safetensors.numpy.save({name: np.array(w, order="C") for name, w in self.weights.items()})
         content = {name: value for name, value in vars(self).items() if name != "weights"}
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / WEIGHTS, weights)
-        write_manifest(
-            folder / MANIFEST, FORMAT, VERSION, {**content, "sha256": hashlib.sha256(weights).hexdigest()}
-        )
+        content["sha256"] = hashlib.sha256(weights).hexdigest()
+        Outputs(folder, _KIND).write({WEIGHTS: weights, MANIFEST: manifest(FORMAT, VERSION, content)})
+
+
+def require_room(folder: Path, overwrite: bool) -> None:
+    """Refuses a folder in which a model would replace a user's file, or another model without leave."""
+    Outputs(folder, _KIND).require_room(MANIFEST, WEIGHTS)
+    if not overwrite and any((folder / name).exists() for name in (MANIFEST, WEIGHTS)):
+        raise InputError(f"{folder} already holds a model; choose another folder, or overwrite it")
+
+
+def remove(folder: Path) -> None:
+    """Removes the files of a model, as far as they are jostle's."""
+    Outputs(folder, _KIND).remove(WEIGHTS, MANIFEST)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,7 +180,7 @@ def load_model(folder: str | Path) -> Classifier:
 
         name = folder.removeprefix(HUB_PREFIX)
         return hub_model(name).classifier(name, folder)
-    folder = Path(folder).expanduser().resolve()
+    source, folder = str(folder), Path(folder).expanduser()
     content = read_manifest(folder / MANIFEST, FORMAT, VERSION)
     try:
         require_size(folder, (folder / WEIGHTS).stat().st_size)
@@ -190,8 +198,9 @@ def load_model(folder: str | Path) -> Classifier:
             resizing=content.get("resizing") and Resizing(*content["resizing"]),
         )
         # Every training run has a best and a last.
-        name = f"{folder.parent.name}/{folder.name}" if folder.name in ("best", "last") else folder.name
-        return model.classifier(name, str(folder))
+        real = folder.resolve()
+        name = f"{real.parent.name}/{real.name}" if real.name in ("best", "last") else real.name
+        return model.classifier(name, source)
     except InputError as error:
         raise InputError(f"the model in {folder} is damaged: {error}") from error
     except _DAMAGE as error:

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from jostle.engine.epsilons import Radius, format_epsilon, parse_number
 from jostle.engine.errors import InputError, first_line
-from jostle.engine.files import check_manifest, write_atomically
+from jostle.engine.files import Outputs, check_manifest, write_atomically
 from jostle.engine.results.result import Result, Status, clopper_pearson
 from jostle.engine.results.runs import as_json
 from jostle.engine.results.subjects import same_subject
@@ -113,6 +113,7 @@ class Certificate:
             )
 
     def save(self, path: Path) -> None:
+        require_room(path)
         arrays = {
             name: np.array(value, order="C") for name, value in vars(self).items() if name != "settings"
         }
@@ -128,6 +129,11 @@ class Certificate:
 
 def file_in(folder: Path, method: str) -> Path:
     return folder / f"certificate-{method}.safetensors"
+
+
+def require_room(path: Path) -> None:
+    """Refuses to replace anything but a certificate."""
+    Outputs(path.parent, "certificate").require_room(path.name)
 
 
 def load_certificate(path: str | Path) -> Certificate:

@@ -12,7 +12,14 @@ import numpy as np
 from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import require_choice
 from jostle.engine.certificates import network
-from jostle.engine.certificates.certificate import METHODS, SMOOTHING, Certificate, file_in, load_certificate
+from jostle.engine.certificates.certificate import (
+    METHODS,
+    SMOOTHING,
+    Certificate,
+    file_in,
+    load_certificate,
+    require_room,
+)
 from jostle.engine.certificates.prover import Prover
 from jostle.engine.certificates.smoothing import Smoother, largest_radius
 from jostle.engine.classifier import Classifier
@@ -20,6 +27,7 @@ from jostle.engine.epsilons import Radius, format_epsilon
 from jostle.engine.errors import InputError, require_count, require_positive
 from jostle.engine.evaluate import announce, prepare
 from jostle.engine.job import Job
+from jostle.engine.report import pages
 from jostle.engine.results import runs
 from jostle.engine.results.annexes import annex
 from jostle.engine.threats import Ball, Linf, Threat
@@ -91,7 +99,9 @@ def certify(
     if out is None:
         return _prove(job, proof, settings, progress)
     with annex(out, f"certificate-{method}") as (folder, result):
-        path = file_in(folder, method)
+        require_room(path := file_in(folder, method))
+        if result is not None:
+            pages.require_room(folder)
         saved = load_certificate(path) if path.exists() and not overwrite else None
         if saved and (changed := runs.differences(saved.settings, settings)):
             raise InputError(

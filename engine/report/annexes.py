@@ -1,5 +1,6 @@
 """What reports say of certificates and of natural shift."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,8 @@ def sections(result: Result, folder: Path) -> list[Section]:
         if (folder / FILE).exists() and same_subject((shift := load_shift(folder)).settings, result.settings):
             found += about_shift(shift)
     except InputError as error:
-        found.append(Section("Certificates and natural shift", lines=[f"Not shown: {error}."]))
+        reason = str(error).replace(f"{folder}{os.sep}", "")
+        found.append(Section("Certificates and natural shift", lines=[f"Not shown: {reason}."]))
     return found
 
 

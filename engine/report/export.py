@@ -10,7 +10,7 @@ from PIL import Image
 from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import Radius
 from jostle.engine.errors import InputError
-from jostle.engine.files import write_atomically
+from jostle.engine.files import require_writable, write_new
 from jostle.engine.report.gallery import is_image, to_png
 from jostle.engine.results.recheck import verifier_for
 from jostle.engine.results.result import Result, Status
@@ -29,12 +29,9 @@ class Exported(NamedTuple):
 
 def export_npz(result: Result, eps: Radius | None, path: Path) -> None:
     """Writes `x`, which is the clean input where no break was found, with `y`, `ids` and `broken`."""
-    if path.exists():
-        raise InputError(f"{path} exists already")
     file, broken = io.BytesIO(), result.status(eps) == Status.BROKEN
     np.savez(file, x=result.adversarial(eps), y=result.data.labels, ids=result.data.ids, broken=broken)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, file.getvalue())
+    write_new(path, file.getvalue())
 
 
 def export_png(result: Result, eps: Radius | None, model: Classifier, folder: Path) -> Exported:
@@ -45,6 +42,7 @@ def export_png(result: Result, eps: Radius | None, model: Classifier, folder: Pa
     reach = np.finfo(float).max if isinstance(threat, Ball) else radius
     if not is_image(data.inputs.shape) or bounds is None or bounds[0].min() < 0 or bounds[1].max() > 1:
         raise InputError("PNG files need grey or RGB images within [0, 1]; export as npz")
+    require_writable(folder)
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty")
     verifier, exported = verifier_for(result, model), Exported([], [])
@@ -70,8 +68,7 @@ def export_png(result: Result, eps: Radius | None, model: Classifier, folder: Pa
             )
             (exported.written if holds else exported.lost).append(int(data.ids[row]))
             if holds:
-                (folder / str(data.labels[row])).mkdir(parents=True, exist_ok=True)
-                write_atomically(folder / str(data.labels[row]) / f"{data.ids[row]}.png", file)
+                write_new(folder / str(data.labels[row]) / f"{data.ids[row]}.png", file)
     return exported
 
 

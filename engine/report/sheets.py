@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jostle.engine.files import write_atomically
+from jostle.engine.files import Outputs
 from jostle.engine.report import markup
 from jostle.engine.report.content import Table
 
+_PAGES = ("html", "md", "csv")
 # A spreadsheet runs a cell that starts so as a formula.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
@@ -32,19 +33,29 @@ class Sheet(NamedTuple):
     caption: str = ""
 
 
-def write(sheet: Sheet, folder: Path, stem: str, plot: bytes | None = None) -> list[Path]:
-    """Writes `stem` as HTML, Markdown and CSV, and the `plot` as PNG. Returns the files."""
+def require_room(folder: Path, stem: str, *suffixes: str) -> None:
+    """Refuses a folder in which a user's file has the name of a page, or `stem` with one of `suffixes`."""
+    Outputs(folder, stem).require_room(*(f"{stem}.{suffix}" for suffix in (*_PAGES, *suffixes)))
+
+
+def remove(folder: Path, stem: str) -> None:
+    """Removes the pages, as far as they are jostle's."""
+    Outputs(folder, stem).remove(*(f"{stem}.{suffix}" for suffix in _PAGES))
+
+
+def write(
+    sheet: Sheet, folder: Path, stem: str, plot: bytes | None = None, manifest: bytes | None = None
+) -> list[Path]:
+    """Writes `stem` as HTML, Markdown and CSV, the `plot` as PNG and the `manifest` as JSON."""
     image, values = f"{stem}.png", {"title": sheet.title, "sheet": sheet}
     files = {
         f"{stem}.html": markup.render("sheet.html", plot=plot and markup.data_url(image, plot), **values),
         f"{stem}.md": markup.render("sheet.md", plot=plot and image, **values),
         f"{stem}.csv": as_csv(sheet.records),
-        **({image: plot} if plot else {}),
+        image: plot,
+        f"{stem}.json": manifest,
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    return [folder / name for name in files]
+    return Outputs(folder, stem).write({name: content for name, content in files.items() if content})
 
 
 def as_csv(records: Sequence[dict[str, Any]]) -> bytes:

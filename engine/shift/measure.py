@@ -16,11 +16,12 @@ from jostle.engine.errors import InputError
 from jostle.engine.evaluate import announce, prepare
 from jostle.engine.job import Job
 from jostle.engine.keys import derive_key
+from jostle.engine.report import pages
 from jostle.engine.report.gallery import is_image
 from jostle.engine.results.annexes import annex
 from jostle.engine.results.subjects import same_subject
 from jostle.engine.shift.corruptions import CORRUPTIONS, SEVERITIES, corrupt
-from jostle.engine.shift.record import FILE, OURS, Measurement, Shift, load_shift
+from jostle.engine.shift.record import FILE, OURS, Measurement, Shift, load_shift, require_room
 from jostle.engine.spool import Spool
 from jostle.engine.threats import Linf
 from jostle.engine.tuning.precision import FULL
@@ -91,7 +92,10 @@ def measure_shift(
 
     if out is None:
         return Shift(settings, _accuracy(usual), tuple(measurements()))
-    with annex(out, "shift") as (folder, _):
+    with annex(out, "shift") as (folder, result):
+        require_room(folder)
+        if result is not None:
+            pages.require_room(folder)
         earlier = _earlier(folder, settings, overwrite)
         shift = Shift(settings, _accuracy(usual), tuple(measurements()))
         merged = {each[:3]: each for each in (*earlier, *shift.measurements)}

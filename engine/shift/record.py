@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jostle.engine.errors import InputError, first_line
-from jostle.engine.files import read_manifest, write_manifest
+from jostle.engine.files import Outputs, read_manifest, write_manifest
 from jostle.engine.results.result import clopper_pearson
 
 FORMAT, VERSION, FILE = "jostle shift", 1, "shift.json"
@@ -62,7 +62,13 @@ class Shift:
 
     def save(self, folder: Path) -> None:
         content = vars(self) | {"measurements": [each._asdict() for each in self.measurements]}
+        require_room(folder)
         write_manifest(folder / FILE, FORMAT, VERSION, content)
+
+
+def require_room(folder: Path) -> None:
+    """Refuses a folder in which a user's file has the name of the measurements."""
+    Outputs(folder, "shift").require_room(FILE)
 
 
 def load_shift(folder: str | Path) -> Shift:

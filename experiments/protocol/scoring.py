@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jostle.engine.data import Dataset
 from jostle.engine.epsilons import format_epsilon
 from jostle.engine.errors import InputError
 from jostle.engine.evaluate import prepare
-from jostle.engine.files import read_manifest, write_manifest
+from jostle.engine.files import Outputs, read_manifest, write_manifest
 from jostle.engine.threats import Threat
 
 FORMAT, VERSION = "jostle score", 1
@@ -129,7 +130,9 @@ class Exam:
         nameless = [{**each, "name": None, "source": None} for each in models]
         key = json.dumps({**settings, "model": nameless, "surrogate": None}, sort_keys=True)
         path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
-        if path.exists() and not any(each["host_code"] for each in models):
+        if (saved := Outputs(cache, "score").owns(path.name)) and not any(
+            each["host_code"] for each in models
+        ):
             return read_manifest(path, FORMAT, VERSION)
         result = job.run(settings)
         outcome = {
@@ -141,6 +144,8 @@ class Exam:
             "credit": result.verdicts.credit[:, 0].tolist(),
             "unbroken": result.verdicts.unbroken[:, 0].tolist(),
         }
-        cache.mkdir(exist_ok=True)
-        write_manifest(path, FORMAT, VERSION, outcome)
+        # A score can be worked out again, so it is simply not kept if another file has its name.
+        if saved or not os.path.lexists(path):
+            cache.mkdir(exist_ok=True)
+            write_manifest(path, FORMAT, VERSION, outcome)
         return outcome

@@ -12,12 +12,12 @@ import safetensors
 import safetensors.numpy
 
 from jostle.engine.errors import InputError, first_line
-from jostle.engine.files import check_manifest, write_atomically
+from jostle.engine.files import LOCK, Outputs, check_manifest, write_atomically
 from jostle.engine.results.runs import differences
 from jostle.models import store
 
 FORMAT, VERSION = "jostle training", 1
-STATE, MANIFEST = "state.safetensors", "training.json"
+KIND, STATE, MANIFEST, SCORES = "training", "state.safetensors", "training.json", "scores"
 CHECKPOINTS = ("best", "last")
 
 
@@ -39,6 +39,14 @@ class Saved(NamedTuple):
     arrays: dict[str, np.ndarray]
 
 
+def require_room(folder: Path) -> None:
+    """Refuses a folder in which a user's file has a name that a run needs."""
+    subfolders = (f"{name}/" for name in (*CHECKPOINTS, SCORES))
+    Outputs(folder, KIND).require_room(LOCK, STATE, MANIFEST, *subfolders)
+    for name in CHECKPOINTS:
+        store.require_room(folder / name, overwrite=True)
+
+
 def save(folder: Path, settings: dict[str, Any], saved: Saved) -> None:
     content = {"format": FORMAT, "version": VERSION, "settings": settings, "history": saved.history}
     arrays = {name: np.array(array, order="C") for name, array in saved.arrays.items()}
@@ -48,6 +56,7 @@ def save(folder: Path, settings: dict[str, Any], saved: Saved) -> None:
 def resume(folder: Path, settings: dict[str, Any], overwrite: bool) -> Saved | None:
     """Returns what a run with these settings has saved, if anything. Any other run is refused or removed."""
     advice = "choose another folder, or overwrite it"
+    require_room(folder)
     try:
         if not (folder / STATE).exists():
             if others := [name for name in (MANIFEST, *CHECKPOINTS) if (folder / name).exists()]:
@@ -60,9 +69,9 @@ def resume(folder: Path, settings: dict[str, Any], overwrite: bool) -> Saved | N
         if not overwrite:
             raise
         # Left there, the old models would pass for those of the new run until it ends.
-        models = [folder / name / file for name in CHECKPOINTS for file in (store.MANIFEST, store.WEIGHTS)]
-        for path in (folder / MANIFEST, *models, folder / STATE):
-            path.unlink(missing_ok=True)
+        for name in CHECKPOINTS:
+            store.remove(folder / name)
+        Outputs(folder, KIND).remove(MANIFEST, STATE)
         return None
     return saved
 

@@ -1,0 +1,14 @@
+"""Lets a command with several steps refuse at its start what a later step would refuse."""
+
+from pathlib import Path
+
+from jostle.engine.files import LOCK, Outputs
+from jostle.engine.report import pages
+from jostle.engine.results.places import MANIFEST, PROGRESS, STATE
+
+
+def for_evaluation(folder: Path) -> None:
+    """Refuses a folder in which a user's file has a name that an evaluation needs."""
+    Outputs(folder, "result").require_room(LOCK, MANIFEST, f"{PROGRESS}/")
+    Outputs(folder, "progress").require_room(STATE)
+    pages.require_room(folder)
