@@ -32,7 +32,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     out, npz, png = (
         Path(each).expanduser() if each else None for each in (values.out, values.npz, values.png)
     )
-    pages.require_room(out or folder, pages.PAGES)
+    pages.require_room_for_all(result, out or folder)
     if npz:
         require_new(npz)
     if png:

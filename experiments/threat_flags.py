@@ -28,7 +28,11 @@ def define_shapes(values: flags.FlagValues) -> None:
     define.number("pixels", Spatial.pixels, "For spatial, the largest translation along each axis.")
     define.count("angles", Spatial.angles, "For spatial, the rotations of the grid.")
     define.count("translations", Spatial.translations, "For spatial, its translations along each axis.")
-    define.count("stride", None, "For patches, of the grid of positions. By default an eighth of the image.")
+    define.count(
+        "stride",
+        None,
+        "For patches, the step between positions. By default 1; for universal_patch, 1/8 of the image.",
+    )
 
 
 def define(values: flags.FlagValues) -> None:

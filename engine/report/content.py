@@ -1,13 +1,16 @@
 """What a report says, as plain text. Each format escapes it in its own way."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jostle.engine.attacks.pgd import FGSM
 from jostle.engine.epsilons import format_epsilon
+from jostle.engine.findings import listed
 from jostle.engine.results.result import Result, describe_hardware
-from jostle.engine.threats import L0, Ball
+from jostle.engine.threats import Patch, Spatial, UniversalPatch
 
 MISSING, NOT_TRUSTED = "missing", "not trusted"
 
@@ -19,25 +22,59 @@ class Table(NamedTuple):
 
 _GEOMETRIES = {
     "L0": "eps pixels changed at will",
-    "Patch": "a square patch of side eps for each example, on a grid of stride {stride}",
-    "UniversalPatch": "one patch of side eps for all examples, on a grid of stride {stride}",
+    "Patch": "a square patch of side eps for each example, {positions}",
+    "UniversalPatch": "one patch of side eps for all examples, {positions}",
     "Spatial": "rotation by eps x {degrees:g} degrees and shifts of eps x {pixels:g} pixels",
 }
 
 
 def geometry(threat: dict[str, Any]) -> str:
-    return _GEOMETRIES.get(threat["norm"], "{norm} norm").format_map(threat)
+    stride = threat.get("stride")
+    positions = "at any position" if stride == 1 else f"on a grid of stride {stride}"
+    return _GEOMETRIES.get(threat["norm"], "{norm} norm").format_map(threat | {"positions": positions})
+
+
+def members(attack: dict[str, Any]) -> list[dict[str, Any]]:
+    """The attacks of a list, or else the attack itself."""
+    return [each for part in attack["attacks"] for each in members(part)] if "attacks" in attack else [attack]
+
+
+def attack_name(attack: dict[str, Any]) -> str:
+    """What the field calls an attack, which for a setting of PGD may not be its class."""
+    if "attacks" in attack:
+        return " + ".join(map(attack_name, attack["attacks"]))
+    fgsm = FGSM().describe()
+    if all(attack.get(name) == value for name, value in fgsm.items() if name != "loss"):
+        return "FGSM"
+    return "ODI-PGD" if attack.get("odi_steps") else str(attack["name"])
+
+
+def _adapts(result: Result) -> bool:
+    return any(each["name"] == "Auto" for each in members(result.settings["attack"]))
+
+
+def _poses(result: Result) -> str | None:
+    """Which rotations and shifts were tried, by the runs that were made."""
+    if not isinstance(threat := result.threat, Spatial) or not result.attacks:
+        return None
+    on_grid = [name.startswith("Grid") for name in result.attacks]
+    if not any(on_grid):
+        return "random poses only"
+    axes = [f"{threat.angles} angles"] * bool(threat.degrees)
+    axes += [f"{threat.translations} x {threat.translations} shifts"] * bool(threat.pixels)
+    grid = f"the {threat.grid_size(result.data.inputs.shape):,} poses of a grid of {listed(axes)}"
+    return f"{grid}, and {'none' if all(on_grid) else 'a search'} between them"
 
 
 def access(result: Result) -> str:
     """What the attack was told of the model."""
     settings = result.settings
-    if settings["surrogate"] and settings["attack"]["name"] != "Auto" and result.cost.backwards:
+    if settings["surrogate"] and not _adapts(result) and result.cost.backwards:
         return "transfer"
     if settings["model"].get("labels_only") or settings["attack"]["name"] == "LabelOnly":
         return "label-only"
     # Where nothing was left to attack, no gradient was taken either.
-    idle = not result.attacks and settings["attack"]["name"] == "Auto"
+    idle = not result.attacks and _adapts(result)
     return "white-box" if result.cost.backwards or idle or result.eps == (0,) else "score-based"
 
 
@@ -68,8 +105,8 @@ def claim(result: Result) -> str:
     """The headline, at the largest epsilon."""
     settings, eps = result.settings, result.eps[-1]
     attack = (
-        f"the {access(result)} attack {settings['attack']['name']} at eps {format_epsilon(eps)} "
-        f"({threat_model(settings)})"
+        f"the {access(result)} attack {attack_name(settings['attack'])} at eps {format_epsilon(eps)} "
+        f"({threat_model(settings)}{f'; tried on {poses}' if (poses := _poses(result)) else ''})"
     )
     name, examples = settings["model"]["name"], f"{len(result.data):,} examples"
     if not result.trusted:
@@ -109,7 +146,11 @@ def refusals(result: Result) -> str | None:
 def baselines(result: Result) -> Table | None:
     if (known := result.baselines) is None:
         return None
-    attack = result.settings["attack"]["name"]
+    attack, adapts = attack_name(result.settings["attack"]), _adapts(result)
+    plain, adaptive = known.non_adaptive, known.adaptive
+    if adapts and adaptive is None:
+        # Results of jostle 0.1.0 hold the figures of a list with Auto as non-adaptive.
+        plain, adaptive = None, plain
 
     def shown(shares: Sequence[float] | None, trusted: bool = True) -> list[str]:
         if shares is None or not trusted:
@@ -118,12 +159,8 @@ def baselines(result: Result) -> Table | None:
 
     rows = [
         (f"undefended, {attack}", 0, shown(known.undefended)),
-        (
-            f"defended, non-adaptive: {attack if known.adaptive is None else 'plain PGD'}",
-            1,
-            shown(known.non_adaptive),
-        ),
-        ("defended, adaptive: Auto", 1, shown(known.adaptive, result.trusted)),
+        (f"defended, non-adaptive: {'plain PGD' if adapts else attack}", 1, shown(plain)),
+        (f"defended, adaptive: {attack if adapts else 'Auto'}", 1, shown(adaptive, result.trusted)),
     ]
     return Table(
         (
@@ -189,6 +226,9 @@ def settings(result: Result) -> Table:
                 yield f"{prefix}{name}", ", ".join(map(attack_call, value))
             elif isinstance(value, dict):
                 yield from flat(value, f"{prefix}{name}.")
+            elif name == "source" and PurePath(str(value)).is_absolute():
+                # A report is passed on, and such a path tells only of its author's machine.
+                continue
             elif value is not None and name != "command":
                 yield (
                     f"{prefix}{name}",
@@ -210,7 +250,7 @@ def command(result: Result) -> str:
     shaping += ["mask=mask"] * (given["threat"]["mask"] is not None)
     shaping += [f"{name}={value!r}" for name, value in result.threat.parameters.items()]
     shaping += ["content=content"] * ("content" in given["threat"])
-    attacks = [f"jostle.{attack_call(each)}" for each in given["attack"].get("attacks", [given["attack"]])]
+    attacks = [f"jostle.{attack_call(each)}" for each in members(given["attack"])]
     arguments = [
         f"model, x, y, jostle.{given['threat']['norm']}({', '.join(shaping)})",
         f"eps={list(result.eps)}",
@@ -238,8 +278,10 @@ def limits(result: Result) -> list[str]:
         f"It holds for this attack and this effort, {result.cost.passes:,} passes of the model.",
         "The intervals cover the choice of examples, not a weak attack.",
     ]
-    if not isinstance(result.threat, Ball | L0):
-        lines.append("Only the positions that the attack names were tried, and not those between them.")
+    if poses := _poses(result):
+        lines.append(f"It covers {poses}. A pose that was not tried may break a survivor.")
+    if isinstance(result.threat, Patch | UniversalPatch) and result.threat.stride != 1:
+        lines.append("Only the positions on the grid were tried, and not those between them.")
     if result.stochastic:
         lines.append("An attacker who can submit one input many times does better than these figures say.")
     return lines

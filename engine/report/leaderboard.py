@@ -18,8 +18,9 @@ from jostle.engine.results.runs import as_json
 from jostle.engine.results.subjects import same_examples
 
 _SIGNIFICANCE = 0.05
-# Budgets differ if the attacks do, or if one run spent this many times another's passes.
+# Runs are also compared at equal passes if their attacks differ, or one spent this many times another's.
 _UNEQUAL = 1.1
+_EFFORT = ("budget", "version", "steps", "queries", "restarts")
 
 
 class Entrant(NamedTuple):
@@ -110,24 +111,39 @@ def _ranking(entrants: Sequence[Entrant], eps: float) -> tuple[Section, list[dic
     # A run that left no survivor would stand the same after any number of passes.
     equal = min((spent for spent, share in zip(passes, shares, strict=True) if share), default=max(passes))
     early = [_accuracy_after(each, eps, equal) for each in results]
-    chances = [*itertools.starmap(lambda a, b: _paired_test(a, b, eps), itertools.pairwise(results)), None]
+    ranks, early_ranks = (
+        [1 + sum(other > own for other in each) for own in each] for each in (shares, early)
+    )
     records, rows = [], []
     for place, (entrant, result) in enumerate(zip(entrants, results, strict=True)):
-        (lower, upper), chance = result.interval(eps), chances[place]
-        rank, early_rank = (1 + sum(other > each[place] for other in each) for each in (shares, early))
-        figures = {"eps": eps, "robust accuracy": shares[place], "interval from": lower, "interval to": upper}
+        (lower, upper), rank, early_rank = result.interval(eps), ranks[place], early_ranks[place]
+        chances = {
+            other: _paired_test(result, results[other], eps) for other in range(place + 1, len(results))
+        }
+        behind = {
+            other: chance
+            for other, chance in chances.items()
+            if chance < _SIGNIFICANCE and ranks[other] > rank
+        }
+        figures: dict[str, Any] = {
+            "eps": eps,
+            "robust accuracy": shares[place],
+            "interval from": lower,
+            "interval to": upper,
+        }
         figures |= {"equal passes": equal, "accuracy at equal passes": early[place]} if unequal else {}
-        records.append({"rank": rank} | _record(entrant) | figures | {"p against the next": chance})
-        verdict = (
-            "" if chance is None else f"{'ahead' if chance < _SIGNIFICANCE else 'level'}, p = {chance:.2g}"
-        )
+        figures |= {
+            "p against the next": chances.get(place + 1),
+            "clearly ahead of": "; ".join(entrants[other].name for other in behind),
+        }
+        records.append({"rank": rank} | _record(entrant) | figures)
         rows.append(
             (
                 f"{rank}. {entrant.name}",
                 f"{result.clean_accuracy:.2%}",
                 f"{shares[place]:.2%}",
                 f"{lower:.1%} to {upper:.1%}",
-                verdict,
+                _lead(behind, ranks, entrants) if chances else "",
                 _attack(result),
                 f"{passes[place]:,}",
                 *[f"{early[place]:.2%} ({early_rank}.)"] * unequal,
@@ -135,23 +151,48 @@ def _ranking(entrants: Sequence[Entrant], eps: float) -> tuple[Section, list[dic
                 or ("none" if entrant.diagnosed else "none; not diagnosed"),
             )
         )
-    columns = ["run", "clean", "robust", "95% interval", "against the next", "attack", "passes"]
+    columns = ["run", "clean", "robust", "95% interval", "clearly ahead of", "attack", "passes"]
     columns += [*[f"at {equal:,} passes"] * unequal, "failed checks"]
     settings = results[0].settings
     threat = content.threat_model(settings | {"model": {"stochastic": False, "abstains": False}})
     heading = f"eps {format_epsilon(eps)} on {len(results[0].data):,} examples ({threat})"
-    return Section(heading, Table(columns, rows), list(_notes(entrants, unequal))), records
+    return Section(heading, Table(columns, rows), list(_notes(entrants, unequal, len(attacks) == 1))), records
 
 
-def _notes(entrants: Sequence[Entrant], unequal: bool) -> Iterator[str]:
+def _lead(behind: dict[int, float], ranks: Sequence[int], entrants: Sequence[Entrant]) -> str:
+    """Words the runs that one is clearly ahead of. `behind` gives the p against each, by its place."""
+    if not behind:
+        return "none"
+    words = []
+    for clear, stretch in itertools.groupby(range(len(ranks)), behind.__contains__):
+        if clear:
+            # A rank alone would also stand for the runs that share it.
+            places = list(stretch)
+            whole = [
+                ranks[i]
+                for i in places
+                if all(j in places for j, rank in enumerate(ranks) if rank == ranks[i])
+            ]
+            words += [" to ".join(dict.fromkeys(map(str, (whole[0], whole[-1]))))] if whole else []
+            words += [entrants[i].name for i in places if ranks[i] not in whole]
+    return f"{', '.join(words)} (p {'up to' if len(behind) > 1 else '='} {max(behind.values()):.2g})"
+
+
+def _notes(entrants: Sequence[Entrant], unequal: bool, one_attack: bool) -> Iterator[str]:
     yield (
-        "Robust accuracies are upper bounds. Neighbours are compared by a two-sided exact sign test on the "
-        f"examples where they differ, and are level unless p is under {_SIGNIFICANCE}."
+        "Robust accuracies are upper bounds. Each run is compared with every one below it, by a two-sided "
+        "exact sign test on the examples where they differ, and is clearly ahead where p is under "
+        f"{_SIGNIFICANCE}. Otherwise these examples leave the order open, and the two may still differ."
     )
     if unequal:
+        cause = (
+            "All runs had the same attack and budget, which takes fewer passes where examples fall sooner."
+            if one_attack
+            else "The attacks or their budgets differ."
+        )
         yield (
-            "The budgets differ, so each run is also shown as it stood after the passes of the cheapest that "
-            "left survivors. An attack that was planned for so few might have done better."
+            f"{cause} Each run is also shown as it stood after the passes of the cheapest that left "
+            "survivors. An attack that was planned for so few might have done better."
         )
     if random := [each.name for each in entrants if each.result.stochastic]:
         yield f"Scored on one query of a stochastic model, which retries would lower: {listed(random)}."
@@ -159,12 +200,13 @@ def _notes(entrants: Sequence[Entrant], unequal: bool) -> Iterator[str]:
 
 def _attack(result: Result) -> str:
     """Its name and the settings that say how much it does."""
-    attack = result.settings["attack"]
-    effort = ("name", "attacks", "budget", "version", "steps", "queries", "restarts")
-    call, access = (
-        content.attack_call({name: attack[name] for name in effort if name in attack}),
-        content.access(result),
+    calls = (
+        content.attack_call(
+            {"name": content.attack_name(each)} | {name: each[name] for name in _EFFORT if name in each}
+        )
+        for each in content.members(result.settings["attack"])
     )
+    call, access = " + ".join(calls), content.access(result)
     return call if access == "white-box" else f"{call}, {access}"
 
 

@@ -10,12 +10,18 @@ from jostle.engine.report import annexes, content, gallery, markup
 from jostle.engine.results.result import Result
 
 PAGES = HTML, MARKDOWN, LATEX = "report.html", "report.md", "report.tex"
-_KIND, _IMAGES = "report", "report_images"
+_KIND, _IMAGES, _PLOTS = "report", "report_images", ("eps.svg", "passes.svg")
 
 
-def require_room(folder: Path, pages: Sequence[str] = (HTML,)) -> None:
-    """Refuses a folder in which a file of the user's has the name of a page: by default, of a new run's."""
-    Outputs(folder, _KIND).require_room(*pages, *[f"{_IMAGES}/"] * (MARKDOWN in pages))
+def require_room(folder: Path) -> None:
+    """Refuses a folder in which a file of the user's has the name of a new run's page."""
+    Outputs(folder, _KIND).require_room(HTML)
+
+
+def require_room_for_all(result: Result, folder: Path) -> None:
+    """Refuses a folder that `write` would refuse."""
+    images = (*_PLOTS, *_pictures(gallery.exhibits(result)))
+    Outputs(folder, _KIND).require_room(*PAGES, *(f"{_IMAGES}/{name}" for name in images))
 
 
 def write(result: Result, run: Path, folder: Path) -> None:
@@ -39,17 +45,22 @@ def refresh(result: Result, folder: Path) -> None:
             warnings.warn(f"{page} is not written: {error}", EvaluationWarning, stacklevel=2)
 
 
+def _pictures(exhibits: Sequence[gallery.Exhibit]) -> dict[str, bytes]:
+    return {
+        f"{number}-{kind}.png": image
+        for number, each in enumerate(exhibits)
+        for kind, image in each.images.items()
+    }
+
+
 def _draw(result: Result, run: Path, pages: Sequence[str]) -> dict[str, dict[str, bytes]]:
     """The files of each page. The HTML page holds its images, and the Markdown one links to them."""
     from jostle.engine.report import plots  # Matplotlib takes a second to import.
 
     exhibits = gallery.exhibits(result)
-    images = {
-        "eps.svg": plots.encode(plots.accuracy_by_eps(result), "svg"),
-        "passes.svg": plots.encode(plots.accuracy_by_passes(result), "svg"),
-    }
-    for number, exhibit in enumerate(exhibits):
-        images |= {f"{number}-{kind}.png": image for kind, image in exhibit.images.items()}
+    figures = (plots.accuracy_by_eps(result), plots.accuracy_by_passes(result))
+    images = {name: plots.encode(figure, "svg") for name, figure in zip(_PLOTS, figures, strict=True)}
+    images |= _pictures(exhibits)
     values = {
         "title": f"Robustness of {result.settings['model']['name']}",
         "embedded": lambda name: markup.data_url(name, images[name]),

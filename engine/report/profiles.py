@@ -59,7 +59,7 @@ def _budget(result: Result, eps: float) -> str:
     if isinstance(threat := result.threat, Spatial):
         return f"{eps * threat.degrees:.3g} degrees, {eps * threat.pixels:.3g} pixels"
     if isinstance(threat, Patch):
-        return f"{eps:g}x{eps:g}, stride {threat.stride}"
+        return f"{eps:g}x{eps:g}" + f", stride {threat.stride}" * (threat.stride != 1)
     return f"{eps:g} pixels" if isinstance(threat, L0) else format_epsilon(eps)
 
 

@@ -60,7 +60,7 @@ def resume(folder: Path, settings: dict[str, Any], overwrite: bool) -> Saved | N
     try:
         if not (folder / STATE).exists():
             if others := [name for name in (MANIFEST, *CHECKPOINTS) if (folder / name).exists()]:
-                raise InputError(f"{folder} already holds {others[0]}, and no state to resume; {advice}")
+                raise InputError(f"{folder / others[0]} exists, with no state to resume; {advice}")
             return None
         earlier, saved = _read(folder / STATE)
         if changed := differences(earlier, settings):

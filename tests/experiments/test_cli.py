@@ -1,6 +1,8 @@
 import json
+import os
 import shlex
-import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -29,6 +31,7 @@ def test_the_demo_unmasks_the_fake_defence_and_saves_the_real_one(tmp_path, caps
     assert real.robust_accuracy(0.3) > 0.6
     assert f"{real.robust_accuracy(0.3):.1%} are left" in capsys.readouterr().out
     assert cli.main(["verify", "run"]) == cli.main(["verify", "run/fake_defence"]) == 0
+    assert str(demo.FILES) not in (tmp_path / "run/result.json").read_text()
     assert cli.main(["report", "run/fake_defence", "--out=pages", "--npz=found.npz", "--png=found"]) == 0
     assert "automatic BPDA" in (tmp_path / "pages/report.md").read_text()
     np.testing.assert_array_equal(np.load("found.npz")["x"], fake.adversarial(0.3))
@@ -89,15 +92,8 @@ def test_a_model_from_a_python_file(tmp_path, monkeypatch, capsys):
     assert (
         cli.main(["evaluate", model, data, "--examples=:8", "--eps=8/255", "--attack=fgsm", "--out=run"]) == 0
     )
-    assert cli.main(["verify", "run"]) == 0
-
-    shutil.copy(ROOT / "examples/small_resnets.py", "run/brought.py")
-    manifest = json.loads((tmp_path / "run/result.json").read_text())
-    for source in ("run/brought.py", tmp_path / "run/brought.py"):
-        manifest["settings"]["model"]["source"] = f"{source}:resnet4b"
-        (tmp_path / "run/result.json").write_text(json.dumps(manifest))
-        assert cli.main(["verify", "run"]) == 2
-        assert "give it as --model" in capsys.readouterr().err
+    assert "the white-box attack FGSM at eps 8/255" in capsys.readouterr().out
+    assert cli.main(["verify", "run", model]) == 0
 
 
 def test_an_untrusted_result_says_so_and_exits_1(tmp_path, capsys):
@@ -181,3 +177,35 @@ def test_help_shows_only_the_flags_of_its_command(command, capsys):
     assert f"jostle {command}" in output
     assert ("  --arch\n" in output) == (command == "convert")
     assert "logtostderr" not in output
+
+
+@pytest.mark.parametrize(("argv", "status"), [(["evaluate", "--help"], 0), (["verify"], 2)])
+def test_a_reader_that_has_gone_changes_nothing(argv, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    script = "import sys; from jostle.experiments import cli; sys.exit(cli.main())"
+    errors = writer if status else subprocess.PIPE
+    done = subprocess.run([sys.executable, "-c", script, *argv], stdout=writer, stderr=errors)
+    os.close(writer)
+    assert (done.returncode, done.stderr or None) == (status, None)
+
+
+def test_files_are_still_written_once_the_reader_has_gone(tmp_path, monkeypatch):
+    assert cli.main([*SMALL, "--eps=0.1", "--out=run"]) == 0
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", closed)
+        assert cli.main(["compare", "run", "--out=board"]) == 0
+    assert (tmp_path / "board/leaderboard.csv").exists()
+
+
+def test_a_failed_write_names_its_file(monkeypatch, capsys):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    assert cli.main([*SMALL, "--eps=0.1", "--out=run"]) == 0
+    monkeypatch.setattr("os.fsync", full_disk)
+    capsys.readouterr()
+    assert cli.main(["report", "run", "--npz=found.npz"]) == 2
+    assert capsys.readouterr().err == "jostle: found.npz: No space left on device\n"

@@ -140,7 +140,7 @@ def test_a_profile_marks_what_it_did_not_test(capsys):
     )
     assert "L2 is untested: it is not in --threats" in capsys.readouterr().out
     assert Path("run/profile.png").stat().st_size > 10_000
-    assert cli.main(["verify", "run/nets_plain/spatial"]) == 0
+    assert cli.main(["verify", "run/nets_plain/spatial", "--model=nets.py:plain"]) == 0
 
 
 def test_a_universal_patch_from_the_command_line(capsys):

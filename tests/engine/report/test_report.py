@@ -125,3 +125,54 @@ def test_png_files_are_inside_the_ball_and_fool_the_model(threat, eps, tmp_path)
         assert CASE.model(image[None]).argmax() != LABELS[example]
     with pytest.raises(jostle.InputError, match="not empty"):
         export.export_png(result, eps, CASE.model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("attack", "name"),
+    [
+        ("fgsm", "FGSM"),
+        (jostle.PGD(1, 1), "PGD"),
+        (jostle.ODI(2, 1), "ODI-PGD"),
+        (["fgsm", "pgd"], "FGSM + PGD"),
+    ],
+)
+def test_the_claim_names_the_attack_as_the_field_does(attack, name):
+    assert f"the white-box attack {name} at eps" in content.claim(run(attack=attack))
+
+
+def test_a_list_with_the_default_attack_is_adaptive():
+    result = run(eps=0.1, attack=["auto", "fgsm"], baseline=CASE.model)
+    # As version 0.1.0 saved it.
+    early = dataclasses.replace(result.baselines, non_adaptive=(result.robust_accuracy(),), adaptive=None)
+    for each in (result, dataclasses.replace(result, baselines=early)):
+        _, plain, adaptive = content.baselines(each).rows
+        assert (plain[0], adaptive[0]) == (
+            "defended, non-adaptive: plain PGD",
+            "defended, adaptive: Auto + FGSM",
+        )
+        assert adaptive[-1] == f"{result.robust_accuracy():.2%}"
+
+
+@pytest.mark.parametrize(
+    ("attack", "words"),
+    [
+        ("grid", "the 12 poses of a grid of 3 angles and 2 x 2 shifts, and none between them"),
+        (
+            ["grid", "worst-of"],
+            "the 12 poses of a grid of 3 angles and 2 x 2 shifts, and a search between them",
+        ),
+        ("worst-of", "random poses only"),
+    ],
+)
+def test_the_claim_says_which_poses_it_covers(attack, words):
+    result = run(threat=jostle.Spatial(degrees=1, pixels=0.1, angles=3, translations=2), eps=1, attack=attack)
+    assert f"tried on {words})" in content.claim(result)
+
+
+def test_a_page_shows_no_path_of_its_own_finding(tmp_path):
+    result = run(dataclasses.replace(CASE.model, source=str(tmp_path / "net")))
+    (tmp_path / "shift.json").write_text("{")
+    pages.write(result, tmp_path, tmp_path)
+    page = (tmp_path / pages.HTML).read_text()
+    assert "Not shown: shift.json is not valid JSON" in page
+    assert str(tmp_path) not in page
