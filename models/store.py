@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import pkgutil
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,9 @@ import safetensors
 import safetensors.numpy
 from jax import Array
 
-from jostle.engine.classifier import Classifier, Resizing
-from jostle.engine.errors import InputError, first_line
+from jostle.engine.attacks.base import require_choice
+from jostle.engine.classifier import INTERPOLATIONS, Classifier, Resizing
+from jostle.engine.errors import MAX_COUNT, InputError, first_line, require_count, require_positive
 from jostle.engine.files import Outputs, manifest, read_manifest
 from jostle.models.checkpoints.files import require_size
 from jostle.models.networks.catalogue import FAMILIES
@@ -24,8 +26,12 @@ from jostle.models.torch_import import graph
 FORMAT, VERSION = "jostle model", 2
 MANIFEST, WEIGHTS = "model.json", "weights.safetensors"
 HUB_PREFIX, _KIND = "hf:", "model"
+# A convolution's padding, and the width of a bottleneck that is not there.
+_MAY_BE_ZERO = re.compile(r"convnet stages\.\d+\.(3|padding)|residual stages\.\d+\.(2|bottleneck)")
+_LAYER_COUNTS = re.compile(r"cifar_resnet blocks|vit depth|residual stages\.\d+\.(0|blocks)")
 _DAMAGE = (
     OSError,
+    ArithmeticError,
     LookupError,
     TypeError,
     ValueError,
@@ -70,6 +76,10 @@ class StoredModel:
             raise InputError(f"std must be positive, not {self.std}")
         if max(self.mean) > 1 and len(self.config["input_shape"]) == 3:
             raise InputError(f"mean and std are for pixels in [0, 1]; write {max(self.mean):g}/255 and so on")
+        if self.resizing is not None:
+            require_choice("interpolation", self.resizing.interpolation, INTERPOLATIONS)
+            if not 0 < self.resizing.crop_share <= 1:
+                raise InputError(f"crop_share must be above 0 and at most 1, not {self.resizing.crop_share}")
         if self.clean_accuracy is not None and not 0 <= self.clean_accuracy <= 1:
             raise InputError(f"clean_accuracy must be a share from 0 to 1, not {self.clean_accuracy:g}")
 
@@ -100,6 +110,7 @@ class StoredModel:
     def _from_flax(self) -> Classifier:
         from flax import nnx
 
+        _require_sizes(self.family, self.config, len(self.weights))
         network = pkgutil.resolve_name(FAMILIES[self.family])
         module = nnx.eval_shape(lambda: network(**self.config, rngs=nnx.Rngs(0)))
         state = nnx.state(module)
@@ -114,7 +125,12 @@ class StoredModel:
                 )
             variables[path].set_value(self.weights[path])
         nnx.update(module, state)
-        return Classifier.from_flax(module)
+        model = Classifier.from_flax(module)
+        # Sizes that are possible one by one may not be so together.
+        jax.eval_shape(
+            model.apply, model.params, jax.ShapeDtypeStruct((1, *self.config["input_shape"]), "float32")
+        )
+        return model
 
     def save(self, folder: Path, overwrite: bool = False) -> None:
         require_room(folder, overwrite)
@@ -122,6 +138,18 @@ class StoredModel:
         content = {name: value for name, value in vars(self).items() if name != "weights"}
         content["sha256"] = hashlib.sha256(weights).hexdigest()
         Outputs(folder, _KIND).write({WEIGHTS: weights, MANIFEST: manifest(FORMAT, VERSION, content)})
+
+
+def _require_sizes(family: str, config: dict[str, Any], arrays: int) -> None:
+    """Refuses a number that no network could have, before it divides by zero or builds a billion layers."""
+    for path, value in jax.tree.leaves_with_path(config):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if name == "norm_eps":
+            require_positive(name, value)
+        elif not isinstance(value, str | bool) or name.endswith(tuple("0123456789")):
+            place = f"{family} {name}"
+            most = arrays if _LAYER_COUNTS.fullmatch(place) else MAX_COUNT
+            require_count(f"config.{name}", value, least=0 if _MAY_BE_ZERO.fullmatch(place) else 1, most=most)
 
 
 def require_room(folder: Path, overwrite: bool) -> None:
