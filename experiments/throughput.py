@@ -60,7 +60,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     for name in ("steps", "seconds", "restarts"):
         require_count(f"--{name}", values[name].value)
     # The contenders open the model themselves.
-    typed, values.model = values.model, str(Path(values.model).expanduser())
+    typed = values.model
+    values["model"].value = str(Path(typed).expanduser())
     files = _new_files(values.out)
     eps, variants = parse_epsilons(values.eps), _variants(values)
     job = {name: values[name].value for name in ("steps", "seconds", "precision", "devices")}
