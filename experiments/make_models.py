@@ -75,6 +75,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
             weights = train(module, objective, x, y, epochs=epochs, report=report)
             origin = f"jostle.experiments.make_models: {epochs} epochs of {training}, on MNIST"
             StoredModel("convnet", config, weights, origin=origin).save(out / folder, overwrite=True)
+            # A shipped model is known by its manifest, and git keeps its earlier versions.
+            (out / folder / "model.checksums").unlink()
     if values.only in str(_DEMO) and not (path := out / _DEMO / demo.DIGITS).exists():
         np.savez_compressed(file := io.BytesIO(), x=digits.x, y=digits.y)
         write_new(path, file.getvalue())

@@ -11,7 +11,6 @@ from jostle.engine.files import Outputs
 from jostle.engine.report import markup
 from jostle.engine.report.content import Table
 
-_PAGES = ("html", "md", "csv")
 # A spreadsheet runs a cell that starts so as a formula.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
@@ -35,12 +34,7 @@ class Sheet(NamedTuple):
 
 def require_room(folder: Path, stem: str, *suffixes: str) -> None:
     """Refuses a folder in which a user's file has the name of a page, or `stem` with one of `suffixes`."""
-    Outputs(folder, stem).require_room(*(f"{stem}.{suffix}" for suffix in (*_PAGES, *suffixes)))
-
-
-def remove(folder: Path, stem: str) -> None:
-    """Removes the pages, as far as they are jostle's."""
-    Outputs(folder, stem).remove(*(f"{stem}.{suffix}" for suffix in _PAGES))
+    Outputs(folder, stem).require_room(*(f"{stem}.{suffix}" for suffix in ("html", "md", "csv", *suffixes)))
 
 
 def write(
