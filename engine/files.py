@@ -67,7 +67,7 @@ class Outputs:
         for name, content in contents.items():
             old = [_checksum(self.folder / name)] if (self.folder / name).exists() else []
             listed[name] = list(dict.fromkeys([hashlib.sha256(content).hexdigest(), *old]))
-        self._keep_unproven(*contents)
+        self._keep_unproven(*(name for name in contents if len(listed[name]) > 1))
         write_manifest(self._list, _CHECKSUMS, _CHECKSUMS_VERSION, {"sha256": listed})
         for name, content in contents.items():
             (self.folder / name).parent.mkdir(exist_ok=True)

@@ -59,7 +59,8 @@ def resume(folder: Path, settings: dict[str, Any], overwrite: bool) -> Saved | N
     require_room(folder)
     try:
         if not (folder / STATE).exists():
-            if others := [name for name in (MANIFEST, *CHECKPOINTS) if (folder / name).exists()]:
+            models = (f"{name}/{store.MANIFEST}" for name in CHECKPOINTS)
+            if others := [name for name in (MANIFEST, *models) if (folder / name).exists()]:
                 raise InputError(f"{folder / others[0]} exists, with no state to resume; {advice}")
             return None
         earlier, saved = _read(folder / STATE)
