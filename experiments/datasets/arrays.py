@@ -1,5 +1,6 @@
 """Arrays in NumPy's npz and npy files, and in the idx files of MNIST and its kin."""
 
+import itertools
 import math
 import re
 import struct
@@ -21,7 +22,9 @@ from jostle.experiments.datasets.base import (
 )
 
 NPY_START, IDX_START = b"\x93NUMPY", b"\0\0\x08"
-_SPLIT_IN_KEY = re.compile(rf"^({'|'.join(SPLITS)})[_-]?|[_-]?({'|'.join(SPLITS)})$", re.IGNORECASE)
+_SPLIT = rf"({'|'.join(SPLITS)})(?:ing|[_-]?set)?"
+_SPLIT_IN_KEY = re.compile(rf"^{_SPLIT}[_-]?|[_-]?{_SPLIT}$", re.IGNORECASE)
+_MOST_KEYS = 100
 
 
 def read_npz(path: Path, hints: Hints) -> Source:
@@ -30,15 +33,19 @@ def read_npz(path: Path, hints: Hints) -> Source:
         path.open("rb") as file,
         np.lib.npyio.NpzFile(file, allow_pickle=False) as archive,
     ):
-        pairs = _pairs_by_split(archive.files)
+        pairs = _pairs_by_split(archive.files, path)
         if not pairs:
             raise InputError(
                 f"{path} needs one pair of arrays such as x and y, images and labels, or x_test and y_test, "
                 f"but has {some(archive.files)}"
             )
         hints.only(path, *["split"] * (pairs.keys() != {""}))
-        plain = "" in pairs and hints.split is None
-        keys = pairs["" if plain else choose_split(pairs.keys() - {""}, hints.split, path)]
+        named = pairs
+        if "" in pairs:
+            # A pair that names no split is for training if there is a test pair, and else for testing.
+            is_tested = pairs.keys() <= {"", "train"}
+            named = {"test" if is_tested else "train": pairs[""]} | pairs
+        keys = named[choose_split(named.keys() - {""}, hints.split, path)]
         assert archive.zip is not None
         members = [each for each in archive.zip.infolist() if each.filename.removesuffix(".npy") in keys]
         require_size(sum(member.file_size for member in members), path)
@@ -63,13 +70,23 @@ def read_pair(path: Path, hints: Hints) -> Source:
     return Source(x, _read_array(packed if packed.exists() else path.with_name(name)))
 
 
-def _pairs_by_split(keys: list[str]) -> dict[str, tuple[str, str]]:
+def _pairs_by_split(keys: list[str], path: Path) -> dict[str, tuple[str, str]]:
     """Finds the keys of inputs and labels for each split that the keys name, and for none as ""."""
+    if {"arr_0", "arr_1", "arr_2", "arr_3"} <= set(keys):
+        raise InputError(
+            f"the arrays in {path} have no names ({some(keys)}), so the test pair cannot be told; "
+            "save them as numpy.savez(path, x_train=..., y_train=..., x_test=..., y_test=...)"
+        )
     groups: dict[str, dict[str, str]] = {}
     for key in keys:
         found = _SPLIT_IN_KEY.search(key)
         split = (found[1] or found[2]).lower() if found else ""
         groups.setdefault(split, {})[_SPLIT_IN_KEY.sub("", key)] = key
+    for split, group in groups.items():
+        # Another split must not be taken in place of one that is merely unclear.
+        known = (usual_keys(two) for two in itertools.combinations(list(group)[:_MOST_KEYS], 2))
+        if split not in ("", "train") and not usual_keys(group) and any(known):
+            raise InputError(f"{path} has several {split} pairs among {some(group.values())}; keep one")
     return {
         split: (group[pair[0]], group[pair[1]])
         for split, group in groups.items()

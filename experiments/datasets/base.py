@@ -25,6 +25,10 @@ _DAMAGE = (OSError, EOFError, ValueError, MemoryError, zlib.error, zipfile.BadZi
 class UnusedHint(InputError):
     """A flag that does not apply to the data."""
 
+    def __init__(self, name: str, source: object) -> None:
+        super().__init__(f"--{name} does not apply to {source}")
+        self.name = name
+
 
 class NoSuchSplit(InputError):
     """The data has splits, but not the one that is wanted."""
@@ -46,7 +50,7 @@ class Hints:
         """Refuses a hint that the reader of `source` would ignore."""
         for name, value in vars(self).items():
             if value is not None and name not in names:
-                raise UnusedHint(f"--{name} does not apply to {source}")
+                raise UnusedHint(name, source)
 
     def class_numbers(self) -> dict[str, int]:
         """Reads `classes` as names with commas between, or as a file with a name on each line."""
@@ -72,14 +76,16 @@ class Source:
         notes: What was chosen on the user's behalf.
         numbering: Where `y` only tells classes apart: takes the model's number of classes, if there is a
             model, and gives the class for each value of `y`, with a note.
-        order: The names of the columns or classes, where their numbers follow from nothing but this source.
+        class_names: The name for each value of `y`, where `numbering` follows from nothing but these names.
+        columns: The names of a table's features.
     """
 
     x: Any
     y: np.ndarray
     notes: tuple[str, ...] = ()
     numbering: Callable[[int | None], tuple[np.ndarray, str]] | None = None
-    order: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
 
 
 def choose_split(available: Collection[str], wanted: str | None, source: object) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,14 @@ from jostle.experiments.datasets.base import SPLITS, Hints, Source, choose_split
 from jostle.experiments.datasets.pictures import Pictures
 
 _SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+RULES = ("sorted", "numbers")
+"""What `--classes` may be in place of names."""
 _LITTER = ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 def read_images(folder: Path, hints: Hints) -> Source:
     """Lists the images, and opens none."""
-    names, notes = _listing(folder)[0], []
+    names, notes = _with_images(folder), []
     splits = [name for name in names if name.lower() in SPLITS]
     # One such name among others is a class: CIFAR-100 has trains.
     if len(splits) > 1 or (splits and splits == names):
@@ -25,13 +28,15 @@ def read_images(folder: Path, hints: Hints) -> Source:
         notes.append(f"images from {folder}")
     else:
         hints.only(folder, "classes")
-    names, others = _listing(folder)
+    names, (subfolders, others) = _with_images(folder), _listing(folder)
+    if imageless := sorted({*subfolders} - {*names}):
+        notes.append(f"left out, as they hold no images: the folders {some(imageless)}")
     if not hints.classes:
         _refuse_nested_splits(folder, names)
     files: list[str] = []
     counts = []
     for name in names:
-        within = _files_under(folder / name)
+        within = [file for _, inside in sorted(_walk(folder / name)) for file in inside]
         images = [file for file in within if file.lower().endswith(_SUFFIXES)]
         others += [file for file in within if not file.lower().endswith(_SUFFIXES)]
         files += images
@@ -46,16 +51,16 @@ def read_images(folder: Path, hints: Hints) -> Source:
         Pictures(len(files), lambda position: Path(files[position]), files.__getitem__),
         np.repeat(np.arange(len(names)), counts),
         tuple(notes),
-        functools.partial(_number_classes, folder, names, hints),
-        tuple(names) if hints.classes in (None, "sorted") else (),
+        functools.partial(_number_classes, folder, names, imageless, hints),
+        tuple(names) if hints.classes in (None, *RULES) else (),
     )
 
 
 def _refuse_nested_splits(folder: Path, names: list[str]) -> None:
     """Subfolders that all hold the same folders and no images are likely to be splits, under any name."""
-    if not names or len(inner := _listing(folder / names[0])[0]) < 2:
+    if not names or len(inner := _with_images(folder / names[0])) < 2:
         return
-    listings = (_listing(folder / name) for name in names)
+    listings = ((_with_images(folder / name), _listing(folder / name)[1]) for name in names)
     if all(
         same == inner and not any(file.lower().endswith(_SUFFIXES) for file in files)
         for same, files in listings
@@ -76,23 +81,36 @@ def _listing(folder: Path) -> tuple[list[str], list[str]]:
     )
 
 
-def _files_under(folder: Path) -> list[str]:
-    by_folder, waiting, seen = {}, [folder], set()
+def _walk(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Yields a folder and each one under it, with its files."""
+    waiting, seen = [folder], set()
     while waiting:
         if (real := (place := waiting.pop()).resolve()) in seen:
             raise InputError(f"{place} is a second way into {real}, so its images would count twice")
         seen.add(real)
-        subfolders, by_folder[str(place)] = _listing(place)
+        subfolders, files = _listing(place)
+        yield str(place), files
         waiting += [place / name for name in subfolders]
-    return [file for place in sorted(by_folder) for file in by_folder[place]]
+
+
+def _with_images(folder: Path) -> list[str]:
+    """The names of the subfolders that hold an image, at any depth."""
+    return [
+        name
+        for name in _listing(folder)[0]
+        if any(file.lower().endswith(_SUFFIXES) for _, files in _walk(folder / name) for file in files)
+    ]
 
 
 def _number_classes(
-    folder: Path, names: list[str], hints: Hints, classes: int | None
+    folder: Path, names: list[str], imageless: list[str], hints: Hints, classes: int | None
 ) -> tuple[np.ndarray, str]:
     """Gives each subfolder its class, for a model with that many."""
     numbers = [int(name) for name in names] if all(name.isdecimal() for name in names) else None
-    rule = hints.classes or _plain_rule(folder, len(names), numbers, classes or len(names))
+    rule = hints.classes or _plain_rule(names, numbers, classes)
+    # Some loaders count an empty folder as a class, and some do not.
+    if rule is None or (rule == "sorted" and imageless and classes not in (None, len(names))):
+        raise _unknown_classes(folder, len(names), numbers is not None, imageless, classes or len(names))
     if rule == "sorted":
         return np.arange(len(names)), f"classes 0 to {len(names) - 1} are the sorted folders {some(names)}"
     if rule == "numbers":
@@ -107,20 +125,30 @@ def _number_classes(
     return np.array([listed[name] for name in names]), "classes in the order of --classes"
 
 
-def _plain_rule(folder: Path, count: int, numbers: list[int] | None, classes: int) -> str:
-    """Returns the numbering on which all the usual loaders agree, or asks for one."""
-    if count == classes and (numbers is None or numbers == sorted(numbers)):
+def _plain_rule(names: list[str], numbers: list[int] | None, classes: int | None) -> str | None:
+    """Returns the numbering on which the usual loaders would agree with no class missing, or None."""
+    if numbers is not None and min(numbers) == 0:
+        count = classes or max(numbers) + 1
+        # Numbers with as many digits each sort as text in their own order.
+        if max(numbers) < count <= 10 ** min(map(len, names)):
+            return "numbers"
+    if classes in (None, len(names)) and (numbers is None or numbers == sorted(numbers)):
         return "sorted"
-    if numbers is not None and min(numbers) == 0 and max(numbers) < classes <= 10:
-        return "numbers"
+    return None
+
+
+def _unknown_classes(
+    folder: Path, count: int, numbered: bool, imageless: list[str], classes: int
+) -> InputError:
     if count == classes:
-        raise InputError(
+        return InputError(
             f"the folders in {folder} are named by numbers, which sort otherwise as text (10 before 2); give "
             "--classes=numbers if they are the classes, or --classes=sorted for the order of ImageFolder"
         )
-    raise InputError(
-        f"{folder} has {count} class folders, but the model has {classes} classes; give --classes=FILE, with "
-        "the name of each of the model's classes on a line"
-        + ", or --classes=numbers if the names are the classes"
-        * (numbers is not None)
+    return InputError(
+        f"{folder} has {count} class folders"
+        + f" (no images are in {some(imageless)})" * bool(imageless)
+        + f", but the model has {classes} classes; give --classes=FILE, with the name of each of the model's "
+        + "classes on a line"
+        + ", or --classes=numbers if the names are the classes" * numbered
     )

@@ -6,11 +6,12 @@ import dataclasses
 import io
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jostle.engine.classifier import Resizing
 from jostle.engine.errors import InputError, first_line
@@ -21,6 +22,10 @@ MAX_PIXELS = 2**27
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
 _MAX_THREADS = 8
 _AT_ONCE = 32
+_QUARTER_TURNS = (5, 6, 7, 8)
+"""The EXIF orientations that exchange height and width."""
+# In 8 bits, the brightest that a 14-bit value in a 16-bit file can be.
+_DIM = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +46,13 @@ class Pictures:
         return self.count
 
     def size(self, position: int) -> tuple[int, int]:
-        """Returns the height and width, from the header alone."""
+        """Returns the height and width of the upright image, from the header alone."""
         with self._open(position) as image:
-            return image.height, image.width
+            # Pillow itself gives the upright size of a TIFF.
+            turned = (
+                image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            )
+            return (image.width, image.height) if turned else (image.height, image.width)
 
     def decode(self, index: np.ndarray, shape: tuple[int, ...], resizing: Resizing | None) -> Spool:
         """Decodes each image once, since attacks read an example many times.
@@ -53,16 +62,27 @@ class Pictures:
             shape: Height, width, and 1 or 3 channels.
             resizing: None if every image must have that size already.
         """
+        brightest_in_16_bits: dict[int, int] = {}
 
         def one(position: int) -> np.ndarray:
             with self._open(position) as image:
+                has_16_bits = _has_16_bits(image)
+                ImageOps.exif_transpose(image, in_place=True)
                 if resizing is None and (image.height, image.width) != shape[:2]:
                     raise InputError(
                         f"{self.name(position)} is {image.height}x{image.width}, not {shape[0]}x{shape[1]}, "
                         "and the model does not say how to resize; give --crop_share (1 keeps the whole "
                         "shorter side; ImageNet models mostly use 224/256), and --image_shape if need be"
                     )
-                pixels = _in_8_bits(image).convert("RGB" if shape[2] == 3 else "L")
+                pixels = _in_8_bits(image)
+                if _is_drawn_in_alpha(pixels):
+                    raise InputError(
+                        f"{self.name(position)} has one colour, and its picture is in the alpha channel; put "
+                        "it on the background that the model was trained with, and save it without alpha"
+                    )
+                pixels = pixels.convert("RGB" if shape[2] == 3 else "L")
+                if has_16_bits:
+                    brightest_in_16_bits[position] = int(np.max(pixels))
                 if resizing is not None:
                     pixels = _resize(pixels, shape[0], shape[1], resizing)
                 return np.asarray(pixels).reshape(shape)
@@ -72,13 +92,21 @@ class Pictures:
         with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
             for start in range(0, len(index), _AT_ONCE):
                 spool.extend(np.stack(list(threads.map(one, index[start : start + _AT_ONCE].tolist()))))
+        if brightest_in_16_bits and max(brightest_in_16_bits.values()) <= _DIM:
+            raise InputError(
+                f"the 16-bit images, such as {self.name(min(brightest_in_16_bits))}, use at most a quarter "
+                "of their range, as 12-bit values do, so their scale is unknown; scale them to 8 or 16 bits, "
+                "or give them as floats from 0 to 1 in an npz file"
+            )
         return spool
 
     @contextlib.contextmanager
     def _open(self, position: int) -> Iterator[Image.Image]:
         file = self.file(position)
         try:
-            with Image.open(file, formats=_FORMATS) as image:
+            # Given a path, Pillow maps a TIFF into memory, and scrambles it if it is to be turned.
+            stream = file.open("rb") if isinstance(file, Path) else file
+            with stream, Image.open(stream, formats=_FORMATS) as image:
                 _require_pixels(*image.size)
                 yield image
         except InputError:
@@ -100,13 +128,30 @@ def describe(shape: tuple[int, ...], resizing: Resizing | None) -> str:
     return f"{colour} images, scaled to cover {height}x{width} ({resizing.interpolation}), centre {size} kept"
 
 
+def _has_16_bits(image: Image.Image) -> bool:
+    """Pillow opens 16-bit colour as 8-bit, so only its plan for decoding the file shows the depth."""
+    return image.mode.startswith("I") or bool(re.search(r";16[BLN]", str(getattr(image, "tile", ""))))
+
+
+def _is_drawn_in_alpha(image: Image.Image) -> bool:
+    """Whether dropping the transparency would leave one colour, or a drawing's outline without its shades."""
+    if image.mode not in ("RGBA", "LA"):
+        return False
+    pixels = np.asarray(image)
+    colours, alpha = pixels[..., :-1], pixels[..., -1]
+    if (levels := np.count_nonzero(np.bincount(alpha.ravel()))) == 1:
+        return False
+    shown = colours[alpha >= 0 if levels == 2 else alpha > 0]
+    return bool(np.all(shown == shown[0]))
+
+
 def _in_8_bits(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips at 255, which turns a 16-bit image white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
         return Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
     if image.mode in ("I", "F"):
         raise ValueError("its pixels are signed or have 32 bits, so their range is unknown")
-    # Transparency is dropped either way, but Pillow warns about that of a palette.
+    # A palette may hold transparency.
     return image.convert("RGBA") if image.mode == "P" else image
 
 

@@ -11,7 +11,7 @@ from jostle.engine.errors import InputError
 from jostle.engine.shift.corruptions import SEVERITIES
 from jostle.engine.shift.measure import Name
 from jostle.experiments.datasets import sources
-from jostle.experiments.datasets.base import Hints, UnusedHint
+from jostle.experiments.datasets.base import Hints
 
 _LABELS = "labels.npy"
 Sets = dict[Name, tuple[Any, Any]]
@@ -46,15 +46,8 @@ def _test_set(spec: str, model: Classifier, like: sources.Selection) -> sources.
         raise InputError(
             f"name the inputs NAME_data.npy, with NAME_{_LABELS} beside them, or save {spec} as npz"
         )
-    hints = like.hints
-    shared = Hints(label_column=hints.label_column, features=hints.features, classes=hints.classes)
-    try:
-        selection = sources.Selection(spec, hints=shared, framing=like.framing)
-    except UnusedHint:
-        selection = sources.Selection(spec)
-    if spec.lower().endswith((".csv", ".tsv", ".txt")):
-        selection.require_order_of(like)
-    return selection.examples(model)
+    shared = Hints(label_column=like.hints.label_column, features=like.features, classes=like.hints.classes)
+    return sources.with_shared_flags(spec, ":", shared, like.framing).examples(model)
 
 
 def _corrupted_sets(name: str, folder: Path, usual: sources.Examples) -> Sets:

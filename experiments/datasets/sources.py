@@ -4,6 +4,7 @@ import dataclasses
 import pickle
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,8 +81,9 @@ class Selection:
                     f"inputs and labels in {spec} must have one row per example, "
                     f"but have shapes {x.shape} and {y.shape}"
                 )
-            if self.framing != Framing():
-                raise UnusedHint(f"--image_shape, --crop_share and --interpolation do not apply to {spec}")
+            for name, value in vars(self.framing).items():
+                if value is not None:
+                    raise UnusedHint(name, spec)
         start, stop = int(ends[1] or 0), int(ends[2] or len(y))
         if not start < stop <= len(y):
             raise InputError(f"--examples={span} does not pick from the {len(y)} examples in {spec}")
@@ -96,13 +98,25 @@ class Selection:
         # NumPy keeps the stream of this generator the same in every release.
         self.index = np.sort(np.random.RandomState(seed).permutation(self.index)[:count])
 
+    @property
+    def features(self) -> Sequence[str] | None:
+        """The columns by which a second table is read in this one's order, if they have distinct names."""
+        columns = self._source.columns
+        return columns if 0 < len(columns) == len(set(map(str.lower, columns))) else self.hints.features
+
     def require_order_of(self, other: "Selection") -> None:
-        """Refuses a second data set that would number its columns or classes differently."""
-        if (ours := self._source.order) and (theirs := other._source.order) and ours != theirs:
+        """Refuses a second data set whose folders would give the same classes other numbers."""
+        ours, theirs = self._numbered_classes(), other._numbered_classes()
+        pairs = {*ours.items(), *theirs.items()}
+        if not len(pairs) == len(ours | theirs) == len({number for _, number in pairs}):
             raise InputError(
                 f"one data set has {some(ours)} where the other has {some(theirs)}; give the order of the "
-                "columns as --features, or of the classes as --classes"
+                "classes as --classes"
             )
+
+    def _numbered_classes(self) -> dict[str, int]:
+        names, numbering = self._source.class_names, self._source.numbering
+        return dict(zip(names, numbering(None)[0].tolist(), strict=True)) if names and numbering else {}
 
     def shapes(self, model: Classifier | None = None) -> list[tuple[int, ...]]:
         """Returns the shapes that one example can have, the likeliest first."""
@@ -158,6 +172,23 @@ class Selection:
         return own if own and any(size != shape[:2] for size in sizes) else None
 
 
+def with_shared_flags(spec: str, span: str, hints: Hints, framing: Framing) -> Selection:
+    """Opens one of several data sets that have the same flags, with those that apply to its format."""
+    if tables.is_table(spec) and hints.classes in folders.RULES:
+        hints = dataclasses.replace(hints, classes=None)
+    while True:
+        try:
+            return Selection(spec, span, hints, framing)
+        except UnusedHint as error:
+            if error.name in ("split", "labels"):
+                raise
+            without: dict[str, Any] = {error.name: None}
+            if error.name in vars(hints):
+                hints = dataclasses.replace(hints, **without)
+            else:
+                framing = dataclasses.replace(framing, **without)
+
+
 def examples_from(spec: str | Path, selection: str = ":", split: str | None = None) -> Examples:
     """Reads the examples `START:STOP` of anything that `--data` takes, where no other flag is needed."""
     return Selection(spec, selection, Hints(split=split)).examples()
@@ -191,7 +222,7 @@ def _open(spec: str | Path, hints: Hints) -> Source:
         return cifar.read_archive(path, hints)
     if start.startswith(pickle.PROTO) or path.name in cifar.BATCH_NAMES:
         return cifar.read_batch(path, hints)
-    if suffix in (".csv", ".tsv", ".txt"):
+    if tables.is_table(path):
         return tables.read_csv(path, hints)
     raise InputError(f"{path} is not a readable npz, npy, CSV, idx or CIFAR file")
 

@@ -20,6 +20,10 @@ _HEADER_WITHIN_LINES = 20
 _LIKE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
 
+def is_table(path: str | Path) -> bool:
+    return Path(path).suffix.lower() in (".csv", ".tsv", ".txt")
+
+
 def read_csv(path: Path, hints: Hints) -> Source:
     """Reads the table under the first line that names the label column."""
     hints.only(path, "label_column", "features", "classes")
@@ -38,12 +42,7 @@ def read_csv(path: Path, hints: Hints) -> Source:
     if not labels:
         raise InputError(f"{path} has no rows under its header")
     note = f"labels from the column {header[label]}; {len(columns)} features: {some(numbers.names, 12)}"
-    return Source(
-        numbers.table(),
-        _class_numbers(labels, path, hints),
-        (note,),
-        order=tuple(map(str.lower, numbers.names)),
-    )
+    return Source(numbers.table(), _class_numbers(labels, path, hints), (note,), columns=tuple(numbers.names))
 
 
 def _rows(
@@ -92,7 +91,9 @@ def _feature_columns(header: list[str], label: int, path: Path, hints: Hints) ->
     wanted = [name.strip().lower() for name in hints.features]
     for name in wanted or [""]:
         if not name or names.count(name) != 1:
-            raise InputError(f"--features names {name!r}, which is not one feature of {path}: {some(header)}")
+            raise InputError(
+                f"{path} needs one feature column named {name!r}, but its header is {some(header, 12)}"
+            )
     return [names.index(name) for name in wanted]
 
 

@@ -8,8 +8,9 @@ from absl import flags
 
 from jostle.engine.errors import InputError
 from jostle.experiments import arguments
+from jostle.experiments.datasets import hemisphere, tables
 from jostle.experiments.datasets.base import Hints, NoSuchSplit, UnusedHint
-from jostle.experiments.datasets.sources import Selection
+from jostle.experiments.datasets.sources import Selection, with_shared_flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +31,24 @@ class Splits:
             )
 
     def test(self, span: str = ":") -> Selection:
+        return self._test if span == ":" else self._read_test(span)
+
+    @functools.cached_property
+    def _test(self) -> Selection:
+        return self._read_test(":")
+
+    def _read_test(self, span: str) -> Selection:
         values = self.values
         if values.test_data:
             if values.test_data.endswith(".npy") and not values.test_labels:
                 raise InputError("give the labels of --test_data as --test_labels")
-            try:
-                return self._open(
-                    values.test_data, span, dataclasses.replace(self.hints, labels=values.test_labels)
-                )
-            except UnusedHint:
-                # The other hints are for the training data, which has another format.
-                return Selection(values.test_data, span, Hints(labels=values.test_labels))
+            hints = dataclasses.replace(self.hints, labels=values.test_labels)
+            if hemisphere.is_named(values.data):
+                # There --classes is a count.
+                hints = dataclasses.replace(hints, classes=None)
+            elif tables.is_table(values.data) and tables.is_table(values.test_data):
+                hints = dataclasses.replace(hints, features=self._training.features)
+            return self._open(values.test_data, span, hints)
         try:
             if not self.trains or self._train_split is not None:
                 return self._open(values.data, span, self.hints)
@@ -49,6 +57,12 @@ class Splits:
         raise InputError(f"{values.data} has no separate train and test splits; give --test_data")
 
     def training(self) -> Selection:
+        if self.values.test_data:
+            self._require_use(self._training, self._test)
+        return self._training
+
+    @functools.cached_property
+    def _training(self) -> Selection:
         return self._train_split or self._open(self.values.data, ":", self.hints)
 
     @functools.cached_property
@@ -61,4 +75,12 @@ class Splits:
             raise InputError(f"{self.values.data} has splits, but none that is named train") from None
 
     def _open(self, spec: str, span: str, hints: Hints) -> Selection:
-        return Selection(spec, span, hints, arguments.framing(self.values))
+        read = with_shared_flags if self.values.test_data else Selection
+        return read(spec, span, hints, arguments.framing(self.values))
+
+    def _require_use(self, *sets: Selection) -> None:
+        """Refuses a flag that applies to none of the data sets."""
+        used = [vars(each.hints) | vars(each.framing) for each in sets]
+        for name, value in (vars(self.hints) | vars(arguments.framing(self.values))).items():
+            if value is not None and all(each[name] is None for each in used):
+                raise UnusedHint(name, f"{self.values.data} or {self.values.test_data}")

@@ -87,8 +87,28 @@ def _file(path: Path) -> tuple[Any, bool]:
             with np.load(path, allow_pickle=False) as arrays:
                 return dict(arrays), True
     elif not start.startswith(b"\x80"):
+        _refuse_other_formats(path, start)
         raise InputError(f"{path} is truncated, or is not a PyTorch, safetensors or npz checkpoint")
     return _pickle(path), False
+
+
+def _refuse_other_formats(path: Path, start: bytes) -> None:
+    """Names a whole model in another framework's format. `start` is in lower case."""
+    # ONNX is a protocol buffer that starts with a small version number, and then a name or the graph.
+    if re.match(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]", start) or ".onnx" in path.suffixes[-2:]:
+        kind = "an ONNX model"
+    elif start.startswith(b"\x89hdf"):
+        kind = "an HDF5 file, as from Keras"
+    elif start[4:8] == b"tfl3":
+        kind = "a TensorFlow Lite model"
+    elif start.startswith(b"\x1f\x8b"):
+        raise InputError(f"{path} is packed with gzip; unpack it first")
+    else:
+        return
+    raise InputError(
+        f"{path} is {kind}, which jostle cannot read; if it came from PyTorch, convert that module as "
+        "file.py:function, or else wrap the code that runs it with jostle.Classifier.from_labels"
+    )
 
 
 def _pickle(path: Path) -> Any:

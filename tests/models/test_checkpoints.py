@@ -153,6 +153,14 @@ def test_an_orbax_folder_that_is_damaged_or_ambiguous_gets_one_line(refusal, tmp
     ("content", "complaint"),
     [
         (b"\n<!DOCTYPE html><html>Quota exceeded</html>", "HTML page"),
+        (
+            b"\x08\x08\x12\x07pytorch\x1a\x052.0.1:\x00",
+            "is an ONNX model, which jostle cannot read; if it came",
+        ),
+        (b"\x08\x0a:\x00", "is an ONNX model"),
+        (b"\x89HDF\r\n\x1a\n", "is an HDF5 file"),
+        (b"\x1c\0\0\0TFL3", "is a TensorFlow Lite model"),
+        (b"\x1f\x8b\x08\0", "unpack it first"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
     ],
 )

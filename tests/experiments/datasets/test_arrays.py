@@ -39,6 +39,22 @@ def test_a_file_with_splits_gives_the_test_split_unless_asked(read, refusal):
     assert "has no test split; give --split=train" in refusal("train.npz")
 
 
+@pytest.mark.parametrize("keys", ["x_test y_test", "X_val Y_val", "testing_images testing_labels"])
+def test_a_pair_that_names_no_split_gives_way_to_the_test_pair(keys, read):
+    np.savez("data.npz", x=X[:8], y=Y[:8], **dict(zip(keys.split(), (X[8:], Y[8:]), strict=True)))
+    assert read("data.npz")[1] == Y[8:]
+    assert read("data.npz", "--split=train")[1] == Y[:8]
+    np.savez("data.npz", x_train=X[:8], y_train=Y[:8], x=X[8:], y=Y[8:])
+    assert read("data.npz")[1] == Y[8:]
+
+
+def test_a_test_pair_that_cannot_be_told_is_not_guessed(refusal):
+    np.savez("data.npz", X[:8], Y[:8], X[8:], Y[8:])
+    assert "have no names (arr_0, arr_1, arr_2, arr_3)" in refusal("data.npz")
+    np.savez("data.npz", x=X, y=Y, test_images=X, test_features=X, test_labels=Y)
+    assert "several test pairs among test_images, test_features, test_labels" in refusal("data.npz")
+
+
 def test_npy_files_stay_on_disk(read):
     np.save("x.npy", X.transpose(0, 3, 1, 2))
     np.save("y.npy", np.eye(10)[Y])
@@ -89,7 +105,7 @@ def test_the_size_of_an_npz_file_is_refused_before_it_is_read(refusal):
         ("doubt.npz", "but has images, data, labels"),
         ("data.npz --split=train", "--split does not apply"),
         ("data.npz --classes=a,b", "--classes does not apply"),
-        ("data.npz --crop_share=1", "do not apply"),
+        ("data.npz --crop_share=1", "--crop_share does not apply"),
         ("data.npz --sample=13", "from 1 to 12"),
         ("sheet.xlsx", "save it as 'CSV UTF-8'"),
     ],

@@ -1,11 +1,13 @@
 import shlex
+import struct
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from PIL import Image
+from PIL import ExifTags, Image
 
 import jostle
 from jostle.engine.classifier import Resizing
@@ -121,7 +123,82 @@ def test_a_folder_with_some_of_the_classes_needs_their_names(read, refusal, use_
     assert "does not list ship" in refusal("data", "--classes=cat,dog,boat,bird")
     for name in ("bird", "dog"):
         Path("data", name).mkdir()
-    assert read("data")[1] == [1, 3]
+    for words in ([], ["--classes=sorted"]):
+        assert "2 class folders (no images are in bird, dog), but the model has 4" in refusal("data", *words)
+    assert read("data", "--classes=bird,cat,dog,ship")[1] == [1, 3]
+
+
+@pytest.mark.parametrize("stray", ["__pycache__", "8", "10", "notes/old"])
+def test_a_folder_without_images_is_no_class_and_numbers_keep_their_value(stray, read, use_model):
+    digits = [*range(8), 9]
+    classes(*digits)
+    Path("data", stray).mkdir(parents=True)
+    Path("data", stray, "split.pyc").touch()
+    assert read("data")[1] == sources.examples_from("data").y.tolist() == digits
+    for name in ("val/cat", "val/dog"):
+        save(f"pets/{name}/0.png")
+    for place in ("pets", "pets/val"):
+        Path(place, stray).mkdir(parents=True)
+    use_model(2)
+    assert read("pets")[1] == [0, 1]
+
+
+def test_numbers_with_leading_zeros_keep_their_value(read, use_model):
+    classes("00", "02", "11")
+    use_model(43)
+    assert read("data")[1] == [0, 2, 11]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+def test_a_photograph_is_turned_upright(suffix, read, use_model):
+    upright = Image.fromarray(GREY[:2, :3].repeat(8, 0).repeat(8, 1))
+    turns = Image.Transpose
+    stored = {3: turns.ROTATE_180, 2: turns.FLIP_LEFT_RIGHT, 6: turns.ROTATE_90, 8: turns.ROTATE_270}
+    for number, (orientation, turn) in enumerate(reversed(stored.items())):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        settings = {} if suffix == "tif" else {"quality": 100, "lossless": True}
+        save(f"data/{number}/0.{suffix}", upright.transpose(turn), exif=exif, **settings)
+    np.testing.assert_allclose(read("data")[0][..., 0].astype(int), [np.asarray(upright)] * 4, atol=1)
+
+
+def test_a_picture_in_the_alpha_channel_is_refused(read, refusal):
+    black, stroke = np.zeros_like(GREY), np.where(GREY > 99, 255, 0).astype(np.uint8)
+    palette = Image.fromarray(GREY)
+    palette.putpalette(bytes(768))
+    for image, settings in (
+        (np.dstack([black, black, black, GREY]), {}),
+        (np.dstack([black + 255, stroke]), {}),
+        (np.dstack([stroke, stroke & GREY]), {}),
+        (palette, {"transparency": bytes(range(256))}),
+    ):
+        save("data/0/0.png", image, **settings)
+        assert "0.png has one colour, and its picture is in the alpha channel" in refusal("data")
+    for image in (np.dstack([stroke, stroke]), np.dstack([black, black + 255])):
+        save("data/0/0.png", image)
+        assert_array_equal(read("data")[0][0, ..., 0], image[..., 0])
+
+
+def colour_png(pixels):
+    """Pillow writes no 16-bit colour."""
+    header = struct.pack(">IIBBBBB", *pixels.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
+    chunks = [b"IHDR" + header, b"IDAT" + rows, b"IEND"]
+    framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_fewer_bits_in_a_16_bit_file_are_refused_but_a_dark_image_is_not(bits, read, refusal):
+    save("data/0/0.png", GREY.astype(np.uint16) << (bits - 8))
+    assert "the 16-bit images, such as data/0/0.png, use at most a quarter" in refusal("data")
+    save("data/0/1.png", GREY.astype(np.uint16) * 257)
+    assert_array_equal(read("data")[0][1, ..., 0], GREY)
+    Path("colour/0").mkdir(parents=True)
+    Path("colour/0/0.png").write_bytes(colour_png(RGB.astype(int) << (bits - 8)))
+    assert "use at most a quarter" in refusal("colour")
+    Path("colour/0/0.png").write_bytes(colour_png(RGB.astype(int) * 257))
+    assert_array_equal(read("colour")[0], [RGB])
 
 
 def test_folders_of_splits_are_not_taken_for_classes(read, use_model):

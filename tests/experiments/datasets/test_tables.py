@@ -64,7 +64,7 @@ def test_pixels_in_a_table_are_scaled_and_counts_are_not(read, refusal, use_mode
         ("x,y,label\n1,2,0\n", "", "has the columns y and label"),
         ("1,2,0\n3,4,1\n", "", "has no header row"),
         ("a,label\n", "", "has no rows"),
-        (CLEAN, "--features=height,label", "--features names 'label'"),
+        (CLEAN, "--features=height,label", "needs one feature column named 'label'"),
         (CLEAN.encode("utf-16"), "", "must be saved as UTF-8"),
     ],
 )
