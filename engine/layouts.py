@@ -3,9 +3,9 @@
 Threats read three axes as (H, W, C). The data may have another layout than the model, and is then rearranged.
 """
 
-import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -70,9 +70,7 @@ def require_pixels(model: Classifier, shape: tuple[int, ...], threat: Threat) ->
 def _takes_channels_last(model: Classifier, shape: tuple[int, ...]) -> bool:
     if shape[2] <= MOST_COLOUR_CHANNELS or is_channels_first(shape):
         return shape[2] <= MOST_COLOUR_CHANNELS
-    steps = programs.equations(model.trace(2, shape).program.jaxpr)
-    first: Any = next((step for step in steps if step.primitive is primitives.conv_general_dilated_p), None)
-    declared = model.input_shape is not None
+    first, declared = _first(primitives.conv_general_dilated_p, model, shape), model.input_shape is not None
     if first is None:
         return declared or shape[0] == shape[1] != shape[2]
     given, axis = first.invars[0].aval.shape, first.params["dimension_numbers"].lhs_spec[1]
@@ -81,27 +79,64 @@ def _takes_channels_last(model: Classifier, shape: tuple[int, ...]) -> bool:
     return declared or (len(given) == 4 and given[axis] == shape[2] and (axis == 3 or shape[0] != shape[2]))
 
 
-def refuse_unnoticed_channels_first(model: Classifier, inputs: Inputs, labels: np.ndarray) -> None:
-    """Where the model would take the data as NHWC and as NCHW alike, lets the labels show which is meant."""
-    given = tuple(inputs.array.shape[1:])
-    if len(given) != 3 or given != inputs.shape or model.calls_back(given):
+def _first(primitive: Any, model: Classifier, shape: tuple[int, ...]) -> Any:
+    steps = programs.equations(model.trace(2, shape).program.jaxpr)
+    return next((step for step in steps if step.primitive is primitive), None)
+
+
+def refuse_wrong_order(model: Classifier, inputs: Inputs, labels: np.ndarray) -> None:
+    """Where the model would run on the axes in another order too, lets the labels show which is meant."""
+    shape = inputs.shape
+    if len(shape) != 3 or 1 in shape or model.calls_back(shape):
         return
-    moved = (*given[1:], given[0])
-    if given[0] == 1 or not (moved == given or (is_channels_first(given) and model.input_shape is None)):
-        return
-    index = np.unique(np.linspace(0, len(labels) - 1, _COMPARED_EXAMPLES).astype(int))
-    x, gained, lost = inputs.read(index), 0, 0
-    with contextlib.suppress(InputError):
-        model.trace(2, moved)
-        # Not jit(model), whose cache would outlast a change of the weights.
-        run = jax.jit(lambda x: model(x, jax.random.key(0)))
-        as_given, as_nchw = (
-            np.argmax(run(each), axis=1) == labels[index] for each in (x, np.moveaxis(x, 1, -1))
-        )
-        gained, lost = np.sum(as_nchw & ~as_given), np.sum(as_given & ~as_nchw)
-    if gained - lost > _CLEAR_LEAD * math.sqrt(gained + lost):
+    if _may_be_nchw(model, inputs) and (
+        evidence := _does_better(model, inputs, labels, lambda x: np.moveaxis(x, 1, -1))
+    ):
         raise InputError(
-            f"the data seems to be NCHW and the model to take NHWC, which shape {given} does not show: it "
-            f"gets {as_given.sum()} of {len(index)} examples right as they are, and {as_nchw.sum()} with "
-            "the channels last; pass x.transpose(0, 2, 3, 1), or x.permute(0, 2, 3, 1) for a tensor"
+            f"the data seems to be NCHW and the model to take NHWC, which shape {shape} does not show: "
+            f"{evidence} with the channels last; pass x.transpose(0, 2, 3, 1), or x.permute(0, 2, 3, 1) for "
+            "a tensor"
         )
+
+    def undoing_the_transpose(x: np.ndarray) -> np.ndarray:
+        return np.moveaxis(x.reshape(-1, shape[2], *shape[:2]), 1, -1)
+
+    if _flattens_as_nchw(model, shape) and (
+        evidence := _does_better(model, inputs, labels, undoing_the_transpose)
+    ):
+        raise InputError(
+            f"the model flattens images as NCHW, but seems to have been trained on NHWC: {evidence} in that "
+            f'order; import a PyTorch module with jostle.from_torch(module, {shape}, layout="NHWC")'
+        )
+
+
+def _may_be_nchw(model: Classifier, inputs: Inputs) -> bool:
+    """Whether data that the model takes as it is would fit with its first axis moved to the end."""
+    shape = inputs.shape
+    if tuple(inputs.array.shape[1:]) != shape or not (len(set(shape)) == 1 or is_channels_first(shape)):
+        return False
+    moved = (*shape[1:], shape[0])
+    try:
+        return tuple(model.input_shape or moved) == moved and bool(model.trace(2, moved))
+    except InputError:
+        return False
+
+
+def _flattens_as_nchw(model: Classifier, shape: tuple[int, ...]) -> bool:
+    transpose = _first(primitives.transpose_p, model, shape)
+    moves_channels = transpose is not None and tuple(transpose.params["permutation"]) == (0, 3, 1, 2)
+    return moves_channels and _first(primitives.conv_general_dilated_p, model, shape) is None
+
+
+def _does_better(
+    model: Classifier, inputs: Inputs, labels: np.ndarray, rearrange: Callable[[np.ndarray], np.ndarray]
+) -> str | None:
+    """Says how much more accurate the model is on rearranged examples, if that is beyond chance."""
+    index = np.unique(np.linspace(0, len(labels) - 1, _COMPARED_EXAMPLES).astype(int))
+    # Not jit(model), whose cache would outlast a change of the weights.
+    x, run = inputs.read(index), jax.jit(lambda x: model(x, jax.random.key(0)))
+    before, after = (np.argmax(run(each), axis=1) == labels[index] for each in (x, rearrange(x)))
+    gained, lost = np.sum(after & ~before), np.sum(before & ~after)
+    if gained - lost <= _CLEAR_LEAD * math.sqrt(gained + lost):
+        return None
+    return f"it gets {before.sum()} of {len(index)} examples right as they are, and {after.sum()}"

@@ -34,7 +34,7 @@ def prepare_data(
     threat.check(inputs)
     classes = count_classes(model, inputs)
     labels = as_labels("labels", y, len(inputs), classes)
-    layouts.refuse_unnoticed_channels_first(model, inputs, labels)
+    layouts.refuse_wrong_order(model, inputs, labels)
     targets = None
     if target is not None:
         targets = as_labels(

@@ -82,7 +82,7 @@ class Pictures:
                     )
                 pixels = pixels.convert("RGB" if shape[2] == 3 else "L")
                 if has_16_bits:
-                    brightest_in_16_bits[position] = int(np.max(pixels))
+                    brightest_in_16_bits[position] = int(np.asarray(pixels).max())
                 if resizing is not None:
                     pixels = _resize(pixels, shape[0], shape[1], resizing)
                 return np.asarray(pixels).reshape(shape)

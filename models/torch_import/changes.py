@@ -105,4 +105,4 @@ def _checksum(values: Tensor | np.ndarray) -> Any:
     as_bytes = (
         dense.resolve_conj().contiguous().reshape(-1).as_strided([dense.numel()], [1]).view(torch.uint8)
     )
-    return values.shape, values.dtype, zlib.crc32(as_bytes.numpy())
+    return values.shape, values.dtype, zlib.crc32(as_bytes.numpy().data)

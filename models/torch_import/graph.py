@@ -99,7 +99,8 @@ class Graph:
         nodes = [Node(**node) for node in config["nodes"]]
         if unknown := {node.op for node in nodes} - NAMES | {node.dtype for node in nodes} - {None, *DTYPES}:
             raise InputError(f"the graph has unknown operations or types: {sorted(unknown, key=str)[:20]}")
-        shape, layout = checked_shape(config["input_shape"]), config["layout"] if version > 1 else "NCHW"
+        shape = checked_shape(config["input_shape"])
+        layout: Layout = config["layout"] if version > 1 else "NCHW"
         if layout not in LAYOUTS or (layout == "NDHW" and shape[3:] != (1,)):
             raise InputError(f"the graph has the layout {layout!r} for examples of shape {shape}")
         return cls(nodes, shape, bool(config["batched"]), layout)

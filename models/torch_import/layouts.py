@@ -6,6 +6,7 @@ whole, and only that one, it holds the channels.
 """
 
 import contextlib
+import warnings
 from typing import Any, Literal
 
 import torch
@@ -33,16 +34,17 @@ _STATE_IT = (
 def find_layout(module: nn.Module, shape: Shape) -> Layout:
     """Returns the layout in which a module takes examples of a shape with three axes, or refuses to guess."""
     height, width, channels = shape
-    net, found, errors = modules.private_copy(module).net.eval(), dict[Layout, Channels](), []
+    net, found, errors = modules.private_copy(module).eval().net, dict[Layout, Channels](), []
     layout: Layout
     for layout in ("NCHW", "NHWC"):
         try:
-            with modules.original_at_rest(module):
+            with modules.original_at_rest(module), warnings.catch_warnings(action="ignore"):
                 found[layout] = _channels(Logits(net, layout), shape)
         except InputError as error:
             errors.append(error)
     if not found:
-        raise errors[0]
+        # A complaint of ours means that the layers ran, so it is about the module's own layout.
+        raise max(errors, key=lambda error: isinstance(error.__cause__, InputError))
     permuted, unchanged = found.get("NCHW"), found.get("NHWC")
     if unchanged == "last":
         return "NHWC"
@@ -163,7 +165,7 @@ def _channels(model: Logits, shape: Shape) -> Channels:
 
 def _spanned_axes(x: Tensor, features: Tensor) -> list[int] | None:
     """The axes of an example along which every index reaches the middle of `features` (N, C, ...)."""
-    middle = features[0][(slice(None), *(side // 2 for side in features.shape[2:]))]
+    middle = features[0].movedim(0, -1)[tuple(side // 2 for side in features.shape[2:])]
     # Unequal weights, since a normalisation over the channels makes their plain sum a constant.
     (gradient,) = torch.autograd.grad(middle, x, torch.linspace(1, 2, len(middle)) ** 2)
     influence = gradient.abs().amax(0)

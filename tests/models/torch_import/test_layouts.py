@@ -104,6 +104,7 @@ def test_the_layout_is_found(module, shape, expected):
         (flat(64), (4, 4, 4), "which axis"),
         (volume(), (8, 8, 20), "which axis"),
         (volume(), (8, 8, 3), "which axis"),
+        (Behind(last(pooled(3)), lambda x: (x, -x)), (8, 8, 3), "2 tensors that could be the logits"),
         (pooled(3), (8, 8, 5), r"fails on a batch of shape \(2, 5, 8, 8\)"),
     ],
 )
@@ -179,6 +180,13 @@ def as_convolution(case):
     net, dense = nn.Conv2d(channels, case.w.shape[1], (height, width)), as_module(case, (2, 0, 1))[1]
     net.load_state_dict({"weight": dense.weight.view_as(net.weight), "bias": dense.bias})
     return net
+
+
+def test_the_labels_tell_a_flat_module_that_was_trained_on_nhwc():
+    case = Linear(shape=(5, 6, 3))
+    model = jostle.from_torch(as_module(case), (5, 6, 3))
+    with pytest.raises(jostle.InputError, match=r'and 60 in that order; .*\(5, 6, 3\), layout="NHWC"'):
+        jostle.evaluate(model, case.x, case.y, jostle.Linf(), 0.01)
 
 
 def nchw(case):
