@@ -211,7 +211,7 @@ def test_a_module_in_a_file_is_evaluated_verified_and_converted(tmp_path, monkey
     evaluation = ["--data=data.npz", "--eps=0.5", "--attack=fgsm", "--out=run"]
     assert cli.main(["evaluate", "--model=mine.py:build", *evaluation]) == 0
     assert (jostle.load_result("run").status(0.5) == "broken").any()
-    assert cli.main(["verify", "run"]) == 0
+    assert cli.main(["verify", "run", "--model=mine.py:build"]) == 0
     assert cli.main(["convert", "mine.py:build", "--input_shape=4,5,3", "--out=saved"]) == 0
     recorded = jostle.load_result("run").settings["model"]
     assert jostle.load_model("saved").fingerprints((4, 5, 3)).items() <= recorded.items()

@@ -150,7 +150,7 @@ def test_a_volume_is_evaluated_by_voxel_verified_and_converted(tmp_path, monkeyp
     evaluation = ["--data=data.npz", "--threat=l0", "--eps=1,2", "--out=run"]
     assert cli.main(["evaluate", "--model=mine.py:build", *evaluation]) == 0
     assert [jostle.load_result("run").robust_accuracy(eps) for eps in (1, 2)] == [1, 0]
-    assert cli.main(["verify", "run"]) == 0
+    assert cli.main(["verify", "run", "--model=mine.py:build"]) == 0
     assert cli.main(["convert", "mine.py:build", "--input_shape=5,5,5", "--out=saved"]) == 0
     model, x = jostle.load_model("saved"), np.random.default_rng(0).random(x.shape, np.float32)
     np.testing.assert_allclose(model(x)[:, 1], (x - 0.5).sum((2, 3)) @ np.arange(1, 6), atol=1e-4)
