@@ -14,6 +14,7 @@ from jostle.engine import preflight
 from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack, require_choice
 from jostle.engine.attacks.catalogue import resolve_attack
+from jostle.engine.attacks.ensemble import Ensemble
 from jostle.engine.baselines import non_adaptive, with_baselines
 from jostle.engine.certificates.certificate import ContradictionError, contradictions
 from jostle.engine.classifier import Classifier
@@ -22,9 +23,10 @@ from jostle.engine.errors import EvaluationWarning, InputError, require_count
 from jostle.engine.findings import Finding
 from jostle.engine.hosts import HostError, Hosts
 from jostle.engine.job import Job, Progress, describe_model
-from jostle.engine.results import runs
+from jostle.engine.results import runs, threats
 from jostle.engine.results.places import Place, locate
 from jostle.engine.results.result import Result
+from jostle.engine.results.subjects import same_code
 from jostle.engine.subject import Subject
 from jostle.engine.threats import Threat
 from jostle.engine.tuning.precision import AUTO, PRECISIONS
@@ -69,7 +71,7 @@ def evaluate(
         threat: Such as `Linf()`, `L2(bounds=None)`, `L0()`, `Patch()` or `Spatial()`.
         eps: One radius or several: in input units for a norm, and otherwise as the threat says.
         attack: An attack, its name, or a list of them to run in turn.
-        budget: For the default attack, a multiple of its usual effort.
+        budget: For the default attack, alone or in a list, a multiple of its usual effort.
         seed: Fixes every random draw.
         target: A class, or one per example. Only reaching it then counts as a break.
         surrogate: Another model for the same task. The default attack tries its gradients too; any other
@@ -88,7 +90,8 @@ def evaluate(
         ids: The examples' numbers in their test set, so that a subset gets the same random draws.
         out: A folder or a bucket's URL, in which the first host saves progress, the result and its report.
             The same run there is resumed, or returned if it is finished. It is extended if this one only
-            adds restarts, budget or epsilons. Any other run is refused.
+            adds restarts, budget or epsilons. Any other run is refused. A result that other attack code
+            made is attacked again, and keeps the breaks that still hold.
         overwrite: Replace the run in `out`.
         command: What the report should give as the way to reproduce the run.
         progress: Called a few times a second.
@@ -119,6 +122,7 @@ def evaluate(
         )
         job, subject = dataclasses.replace(job, early_exit=bool(early_exit), hosts=hosts), job.subject
         if baseline is not None:
+            require_classifier("baseline", baseline)
             subject.require_same_task("baseline", baseline)
             subject.spare = baseline
             job = dataclasses.replace(job, follow_up=non_adaptive(job))
@@ -126,21 +130,29 @@ def evaluate(
         settings = job.describe() | {"baseline": described, "command": command}
         _require_agreement(hosts, settings)
         subject.agree_with(hosts)
+        if out is not None and threats.kind_of(threat) is None:
+            raise InputError(
+                f"a result under {type(threat).__name__} could not be opened again, as that is no "
+                "subclass of a built-in threat with the same norm; leave out `out`"
+            )
         place = None if out is None or hosts.index else locate(out)
         if place is not None:
             place.fetch(progress=True)
         # The other hosts have no folder to read, so with them a finished run is replayed from its journal.
-        saved = runs.finished_run(place, settings) if place and not overwrite else None
+        saved = runs.finished_run(place, settings, job.attack.built_in) if place and not overwrite else None
         if saved and hosts.count == 1:
             warnings.warn(
                 f"{out} already holds this run, so nothing was run again", EvaluationWarning, stacklevel=2
             )
             _require_consistency(saved, place)
             return saved
-        claiming = runs.claim(place, settings, overwrite, job.attack.built_in, started) if place else None
+        claiming = (
+            runs.claim(place, settings, model, overwrite, job.attack.built_in, started) if place else None
+        )
         with claiming or contextlib.nullcontext() as claim:
             announced, keeper = announce(subject.first_findings()), claim.keeper if claim else None
-            result = job.run(settings, claim.shelf if claim else None, progress, keeper)
+            shelf, breaks = (claim.shelf, claim.breaks) if claim else (None, ())
+            result = job.run(settings, shelf, progress, keeper, breaks)
             seconds = keeper.seconds if keeper else time.perf_counter() - started
             result = dataclasses.replace(result, cost=dataclasses.replace(result.cost, seconds=seconds))
             if baseline is not None:
@@ -173,8 +185,9 @@ def prepare(
     ids: Any = None,
 ) -> Job:
     """Checks the arguments, which are those of `evaluate`, against each other."""
-    if not isinstance(model, Classifier):
-        raise InputError(f"model must be a jostle.Classifier, not {type(model).__name__}")
+    require_classifier("model", model)
+    if surrogate is not None:
+        require_classifier("surrogate", surrogate)
     radii = radii_under(threat, eps)
     attack.require_threat(threat)
     require_count("seed", seed, least=0, most=2**64 - 1)
@@ -199,10 +212,38 @@ def radii_under(threat: Any, eps: Radius | Iterable[Radius] | None) -> tuple[flo
     return parse_epsilons(eps)
 
 
+def require_classifier(role: str, model: Any) -> None:
+    """Refuses anything but a `Classifier`, and says how to make one of it."""
+    if isinstance(model, Classifier):
+        return
+    libraries = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    if "torch" in libraries and callable(model):
+        advice = "pass jostle.from_torch(module, input_shape=(H, W, C))"
+    elif "flax" in libraries:
+        advice = "pass jostle.Classifier.from_flax(module)"
+    elif isinstance(model, str | Path):
+        advice = "pass jostle.load_model(folder)"
+    else:
+        advice = (
+            "for JAX code that returns logits pass jostle.Classifier(apply, params), and for NumPy or any "
+            "other code that returns labels, jostle.Classifier.from_labels(predict, classes)"
+        )
+    raise InputError(f"{role} must be a jostle.Classifier, not {type(model).__name__}; {advice}")
+
+
 def _with_budget(attack: Attack, budget: float | None) -> Attack:
-    if budget is not None and not isinstance(attack, Auto):
+    def adjusted(each: Attack) -> Attack:
+        if isinstance(each, Ensemble):
+            return Ensemble(tuple(map(adjusted, each.attacks)))
+        return (
+            dataclasses.replace(each, budget=budget)
+            if isinstance(each, Auto) and budget is not None
+            else each
+        )
+
+    if budget is not None and not attack.adapts:
         raise InputError(f"budget goes with the attack auto, not with {attack.name}")
-    return attack if budget is None else Auto(budget)
+    return attack if budget is None else adjusted(attack)
 
 
 def _require_consistency(result: Result, place: Place | None) -> None:
@@ -213,7 +254,7 @@ def _require_consistency(result: Result, place: Place | None) -> None:
 def _require_agreement(hosts: Hosts, settings: dict[str, Any]) -> None:
     first, *others = hosts.gather(settings)
     for host, theirs in enumerate(others, 1):
-        if changed := runs.differences(first, theirs):
+        if changed := runs.differences(first, theirs) + ["versions"] * (not same_code(first, theirs)):
             raise HostError(
                 f"hosts 0 and {host} differ in {', '.join(changed)}; give all of them the same evaluation, "
                 "or let each run its own with distributed=False"

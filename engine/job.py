@@ -4,28 +4,29 @@ import contextlib
 import dataclasses
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib
+import jaxlib.version
 import numpy as np
 
 from jostle.engine import findings
-from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack
 from jostle.engine.classifier import Classifier
 from jostle.engine.hosts import Hosts
+from jostle.engine.results import threats
 from jostle.engine.results.progress import Keeper
 from jostle.engine.results.result import Cost, Result, describe_hardware
 from jostle.engine.results.shelf import Shelf
 from jostle.engine.results.verdicts import conclude
 from jostle.engine.search.crew import Settings
+from jostle.engine.search.entries import Entry
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.search.scheduler import Scheduler
 from jostle.engine.subject import Subject
 from jostle.engine.threats import UniversalPatch
-from jostle.engine.version import VERSION
+from jostle.engine.version import ATTACK_CODE, VERSION
 
 
 class Progress(NamedTuple):
@@ -71,7 +72,7 @@ class Job:
                 "fingerprint": data.inputs.fingerprint(data.labels),
             },
             "threat": {
-                "norm": threat.name,
+                **threats.names(threat),
                 "bounds": threat.bounds and [_brief(side) for side in threat.bounds],
                 "mask": _brief(threat.mask),
                 "targets": _brief(data.targets),
@@ -85,7 +86,12 @@ class Job:
             "draws": self.draws if stochastic else 1,
             "precision": self.precision,
             "early_exit": self.early_exit,
-            "versions": {"jostle": VERSION, "jax": jax.__version__, "jaxlib": jaxlib.__version__},
+            "versions": {
+                "jostle": VERSION,
+                "attack_code": ATTACK_CODE,
+                "jax": jax.__version__,
+                "jaxlib": jaxlib.version.__version__,
+            },
         }
 
     def run(
@@ -94,8 +100,12 @@ class Job:
         shelf: Shelf | None = None,
         progress: Callable[[Progress], None] | None = None,
         keeper: Keeper | None = None,
+        breaks: Iterable[Entry] = (),
     ) -> Result:
-        """Runs the attack. `settings` is what `describe` gave, where the caller already has it."""
+        """Runs the attack. `settings` is what `describe` gave, where the caller already has it.
+
+        Those of the earlier `breaks` that the verifier accepts count too.
+        """
         started, settings = time.perf_counter(), settings or self.describe()
         subject, attack = self.subject, self.attack
         data, threat, clean, verifier = subject.data, subject.threat, subject.clean, subject.verifier
@@ -105,10 +115,10 @@ class Job:
         search = Settings(settings["eot"], self.precision, subject.refusal_unit, self.early_exit)
         journal, earlier = (keeper.journal, keeper.spent) if keeper else (None, None)
         scheduler = Scheduler(threat, ledger, verifier, subject.layout, search, self.hosts, journal, earlier)
-        self._search(scheduler, ledger, progress, keeper)
+        self._search(scheduler, ledger, progress, keeper, breaks)
         subject.layout = scheduler.crew.layout
         verdicts, concluded = conclude(ledger, clean.verdicts, verifier, settings["draws"])
-        unaided = not isinstance(attack, Auto) and subject.surrogate is None
+        unaided = not attack.adapts and subject.surrogate is None
         if unaided and scheduler.spent.backwards and verdicts.unbroken.any():
             concluded += findings.about_suspects(subject.lenses.suspects)
         seconds = time.perf_counter() - started
@@ -126,6 +136,7 @@ class Job:
         ledger: Ledger,
         progress: Callable[[Progress], None] | None,
         keeper: Keeper | None,
+        breaks: Iterable[Entry],
     ) -> None:
         attack, threat = self.attack, self.subject.threat
         hardware = f"{describe_hardware(**self._hardware())}, in {self.precision}"
@@ -140,10 +151,11 @@ class Job:
                 progress(Progress(min(queries / max(total, 1), 0.99), unbroken, hardware))
 
         try:
+            scheduler.begin()
             for each in filter(None, (attack, self.follow_up)):
                 for work in each.rounds(ledger, threat):
                     scheduler.run(work, tick)
-            scheduler.finish()
+            scheduler.finish(breaks)
         except BaseException:
             if keeper is not None and keeper.journal.has_news:
                 with contextlib.suppress(OSError):
@@ -161,10 +173,10 @@ class Job:
 
 def describe_model(model: Classifier, shape: tuple[int, ...]) -> dict[str, Any]:
     return {
-        "name": model.name,
+        "name": str(model.name),
         "source": model.source,
         "defence": model.defence,
-        "stochastic": model.stochastic,
+        "stochastic": bool(model.stochastic),
         "host_code": model.calls_back(shape),
         "abstains": model.trace(2, shape).outputs.refusal is not None,
         **({"labels_only": True} if model.labels_only else {}),

@@ -18,7 +18,7 @@ class Spool:
     """An array that grows at its end, and that indices can read from any thread.
 
     It is read by copying, since the pages of a memory map would count towards the process's memory. The
-    file has no name, and goes with this object.
+    file has no name, so it goes with this object or with the process, even one that is killed.
     """
 
     def __init__(self, example_shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -45,8 +45,11 @@ class Spool:
             )
 
     def extend(self, rows: np.ndarray) -> None:
-        """Adds examples of this spool's shape."""
+        """Adds examples of this spool's shape, if they are within the limits on data."""
         self.require_room(len(rows))
+        self.append(rows)
+
+    def append(self, rows: np.ndarray) -> None:
         with self._lock:
             self._file.seek(len(self) * self._row_bytes)
             self._file.write(np.asarray(rows, self.dtype).tobytes())

@@ -5,8 +5,8 @@ from pathlib import Path
 
 VERSION = "0.2.0"
 
-# These parts of the engine only read results, or make files of their own.
-_NO_BEARING_ON_VERDICTS = {"certificates", "report", "shift"}
+# This part of the engine only shows verdicts.
+_REPORTS = "report"
 
 
 def source_digest(engine: Path) -> str:
@@ -14,7 +14,7 @@ def source_digest(engine: Path) -> str:
     digest = hashlib.sha256()
     for parts in sorted(path.relative_to(engine).with_suffix("").parts for path in engine.rglob("*.py")):
         # Editors and archivers leave copies under names that no module can have.
-        if parts[0] not in _NO_BEARING_ON_VERDICTS and all(part.isidentifier() for part in parts):
+        if parts[0] != _REPORTS and all(part.isidentifier() for part in parts):
             source = engine.joinpath(*parts).with_suffix(".py").read_bytes()
             digest.update(repr((parts, source.splitlines())).encode())
     return digest.hexdigest()[:16]

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from jostle.engine.files import locked
+from jostle.engine.files import Outputs, locked
 from jostle.engine.results import store
 from jostle.engine.results.places import MANIFEST, locate
 from jostle.engine.results.result import Result
@@ -18,15 +18,14 @@ def annex(out: str | Path, prefix: str) -> Iterator[tuple[Path, Result | None]]:
     """
     place = locate(out)
     place.fetch()
-    with locked(place.folder, place.name):
+    with place.under_its_name(), locked(place.folder, place.name):
         result = store.load_result(place.folder) if (place.folder / MANIFEST).exists() else None
         yield place.folder, result
         # The pages that a command drew from the earlier files.
-        for suffix in ("html", "md", "csv"):
-            (place.folder / f"{prefix}.{suffix}").unlink(missing_ok=True)
+        Outputs(place.folder, prefix).remove(*(f"{prefix}.{suffix}" for suffix in ("html", "md", "csv")))
         place.publish(prefix)
         if result is not None:
-            from jostle.engine.report import pages  # Matplotlib takes a second to import.
+            from jostle.engine.report import pages  # It imports the modules that call this one.
 
             pages.refresh(result, place.folder)
             place.publish("report")

@@ -1,22 +1,23 @@
 """Where a run is kept: a local folder, or a bucket with a local copy that is worked on."""
 
-import atexit
 import contextlib
 import dataclasses
 import re
-import shutil
-import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jostle.engine.errors import InputError, first_line
+from jostle.engine.errors import EvaluationWarning, InputError, first_line
+from jostle.engine.results import scratch
 
 MANIFEST, PROGRESS, STATE = "result.json", "progress", "progress/state.safetensors"
+REPLACEMENT = "progress/replacement.safetensors"
+"""The state file of a run that overwrites another, until it is finished."""
 # These files name the others, so they are sent last. No other file changes, but for the report and annexes.
-_INDEXES = (STATE, MANIFEST)
+_INDEXES = (STATE, REPLACEMENT, MANIFEST)
 _OURS = re.compile(
-    r"(result|shift)\.json|report\.\w+|certificate-\w+\.safetensors|"
+    r"result\.json|shift\.(json|checksums)|report\.\w+|certificate-\w+\.(safetensors|checksums)|"
     r"(report_images|progress|arrays-[0-9a-f]{8})(/\w[\w.-]*)+"
 )
 
@@ -33,6 +34,10 @@ class Place:
 
     def publish(self, prefix: str = "") -> None:
         """Makes the changes to the files whose names start with `prefix` last."""
+
+    def under_its_name(self) -> contextlib.AbstractContextManager[None]:
+        """Has messages name the place, where `folder` is only a copy of it."""
+        return contextlib.nullcontext()
 
 
 @dataclasses.dataclass
@@ -58,10 +63,14 @@ class Bucket(Place):
         files = {name: time for name, time in self._files().items() if name.startswith(prefix)}
         changed = [name for name, time in files.items() if self._sent.get(name) != time]
         with self._errors():
-            for name in sorted(changed, key=lambda name: name in _INDEXES or name.startswith("report")):
-                # A bucket has no locks, so a second writer is noticed by what it has replaced.
-                if name in _INDEXES and self._versions != {each: self._version(each) for each in _INDEXES}:
+            for name in sorted(changed, key=_is_sent_last):
+                # A bucket has no locks, so a second writer is noticed by what it has put there.
+                if _is_sent_last(name) and self._versions != {each: self._version(each) for each in _INDEXES}:
                     raise InputError(f"another run has written to {self.name} in the meantime")
+                if name.startswith("report") and name not in self._sent and self._version(name):
+                    message = f"{self.name}/{name} has appeared in the meantime, so it is not replaced"
+                    warnings.warn(message, EvaluationWarning, stacklevel=2)
+                    continue
                 self.system.put_file(str(self.folder / name), f"{self.root}/{name}")
                 self._sent[name] = files[name]
                 if name in _INDEXES:
@@ -69,6 +78,16 @@ class Bucket(Place):
             for name in [name for name in self._sent if name.startswith(prefix) and name not in files]:
                 self.system.rm_file(f"{self.root}/{name}")
                 del self._sent[name]
+                if name in _INDEXES:
+                    self._versions[name] = None
+
+    @contextlib.contextmanager
+    def under_its_name(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            error.args = (str(error).replace(str(self.folder), self.name.rstrip("/")),)
+            raise
 
     def _files(self) -> dict[str, int]:
         """Files are replaced and never edited, so a new inode or time means new content."""
@@ -91,6 +110,10 @@ class Bucket(Place):
             raise OSError(f"cannot use {self.name}: {first_line(error)}") from error
 
 
+def _is_sent_last(name: str) -> bool:
+    return name in _INDEXES or name.startswith("report")
+
+
 def locate(where: str | Path) -> Place:
     """Returns the place that a path or a URL names. Nothing is read yet."""
     if "://" not in (name := str(where)):
@@ -102,6 +125,4 @@ def locate(where: str | Path) -> Place:
     except (ImportError, ValueError) as error:
         raise InputError(f"cannot use {name}: {first_line(error)}") from None
     # A result reads its inputs when they are asked for, so the copy lasts as long as the process.
-    copy = Path(tempfile.mkdtemp(prefix="jostle-"))
-    atexit.register(shutil.rmtree, copy, ignore_errors=True)
-    return Bucket(name, copy, system, root.rstrip("/"))
+    return Bucket(name, scratch.new_folder(), system, root.rstrip("/"))

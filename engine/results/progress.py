@@ -7,11 +7,11 @@ process dies, what it saved last is whole.
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import json
 import re
 import secrets
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,62 +20,89 @@ import safetensors
 import safetensors.numpy
 
 from jostle.engine.data import CHUNK_BYTES
-from jostle.engine.errors import InputError, first_line
-from jostle.engine.files import check_manifest, write_atomically
-from jostle.engine.results.places import PROGRESS, STATE, Place
+from jostle.engine.errors import InputError
+from jostle.engine.files import Outputs, check_manifest, write_atomically
+from jostle.engine.results import fields
+from jostle.engine.results.checksums import checksum, require_unchanged
+from jostle.engine.results.places import PROGRESS, REPLACEMENT, STATE, Place
+from jostle.engine.results.subjects import same_code
 from jostle.engine.search.crew import Meter
-from jostle.engine.search.entries import Packed
+from jostle.engine.search.entries import Arrays, Packed, pack
 from jostle.engine.search.journal import Journal
 
-FORMAT, VERSION = "jostle progress", 1
-_SEGMENT = re.compile(r"runs-[0-9a-f]{16}\.safetensors")
-_PARTIAL = re.compile(r"\..+\.safetensors\.[0-9a-f]{8}\.partial")
+FORMAT, VERSION = "jostle progress", 2
+_STAMP = {"format": FORMAT, "version": VERSION}
+_PARTIAL = re.compile(r"\.(state|replacement|runs-[0-9a-f]{16})\.safetensors\.[0-9a-f]{8}\.partial")
 # A save comes after this share of the time so far, within these limits, and takes at most the same share.
 _SHARE, _LEAST_SECONDS, _MOST_SECONDS = 1 / 20, 0.5, 60.0
 
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """What a journal belongs to, which segments it has, and what it cost.
+    """What a journal belongs to, what it holds, and what it cost.
 
     Attributes:
         finished: Whether the evaluation with these `settings` came to its end.
+        checksums: Of each segment, by name and in order.
     """
 
     settings: dict[str, Any]
     finished: bool = False
-    segments: tuple[str, ...] = ()
-    spent: dict[str, Any] = dataclasses.field(default_factory=dict)
+    spent: Meter = dataclasses.field(default_factory=Meter)
     seconds: float = 0.0
+    checksums: dict[str, str] = dataclasses.field(default_factory=dict)
+    segments: tuple[Packed, ...] = ()
+    tallies: Arrays = dataclasses.field(default_factory=dict)
 
 
-def read_state(place: Place) -> State | None:
-    if not (place.folder / STATE).is_file():
+def read_state(folder: Path, name: str = STATE) -> State | None:
+    """Returns the checked progress of a run folder, whose state file is `STATE` or `REPLACEMENT`."""
+    if not (folder / name).is_file():
         return None
-    with _reading(place), safetensors.safe_open(place.folder / STATE, "np") as file:
-        content = json.loads(file.metadata()["state"])
-        check_manifest(content, f"{place.name}/{STATE}", FORMAT, VERSION)
-        return State(**{field.name: content[field.name] for field in dataclasses.fields(State)})
+    with fields.reading(f"the progress saved in {folder}", f"delete {name} to do without it"):
+        content, tallies = _read_content(folder / name), safetensors.numpy.load_file(folder / name)
+        paths = [folder / PROGRESS / segment for segment in content["segments"]]
+        if content["version"] == 1:
+            checksums = {path.name: checksum(path) for path in paths}
+        else:
+            fields.check(content, {"sha256": dict.fromkeys(("tallies", *content["segments"]), str)})
+            checksums = {path.name: content["sha256"][path.name] for path in paths}
+            intact = content["sha256"]["tallies"] == _tallies_checksum(tallies)
+            fields.require(intact, f"{name} does not match its checksum")
+            for path in paths:
+                require_unchanged(path, checksums[path.name])
+        settings, spent = content["settings"], Meter(**content["spent"])
+        segments = tuple(_open(path, settings["data"]) for path in paths)
+        return State(settings, content["finished"], spent, content["seconds"], checksums, segments, tallies)
 
 
 class Keeper:
-    """Saves a journal now and then.
+    """Saves a journal now and then, in the state file `name`. When the run is finished, that becomes `STATE`.
+
+    Unless the settings say all there is to say of a run, it is not `repeatable`, and only breaks are saved.
 
     Attributes:
-        journal: Holds the work of `earlier`, if that is given.
+        journal: Holds the work of `earlier`.
         spent: What that work cost.
     """
 
-    def __init__(self, place: Place, settings: dict[str, Any], earlier: State | None, started: float) -> None:
-        self._place, self._folder, self._started = place, place.folder / PROGRESS, started
-        self._state = dataclasses.replace(earlier or State({}), settings=settings, finished=False)
-        self._earlier_seconds, self._due = self._state.seconds, time.perf_counter() + _LEAST_SECONDS
-        self._tidy = self._failed = False
-        examples = settings["data"]["examples"]
-        with _reading(place):
-            self.spent = Meter(**self._state.spent)
-            tallies = safetensors.numpy.load_file(place.folder / STATE) if earlier else {}
-            self.journal = Journal(examples, list(map(self._open, self._state.segments)), tallies)
+    def __init__(
+        self,
+        place: Place,
+        name: str,
+        settings: dict[str, Any],
+        earlier: State,
+        repeatable: bool,
+        started: float,
+    ) -> None:
+        self._place, self._name, self._settings, self._started = place, name, settings, started
+        self._folder, self._checksums = place.folder / PROGRESS, dict(earlier.checksums)
+        self._earlier_seconds, self._due = earlier.seconds, time.perf_counter() + _LEAST_SECONDS
+        self._failed, self.spent = False, earlier.spent
+        self._spent_so_far = earlier.spent
+        code = json.dumps(settings["versions"], sort_keys=True) if repeatable else None
+        tallies = earlier.tallies if same_code(earlier.settings, settings) else {}
+        self.journal = Journal(settings["data"]["examples"], code, earlier.segments, tallies)
 
     @property
     def seconds(self) -> float:
@@ -93,66 +120,81 @@ class Keeper:
             return
         started, self._failed = time.perf_counter(), True
         with lock:
-            segment = self.journal.take()
+            entries = self.journal.take()
             tallies = {name: rows.copy() for name, rows in self.journal.tallies.items()}
-        segments = self._state.segments
         self._folder.mkdir(exist_ok=True)
-        if segment is not None:
-            segments = (*segments, f"runs-{secrets.token_hex(8)}.safetensors")
-            write_atomically(self._folder / segments[-1], segment)
-        self._state = dataclasses.replace(self._state, segments=segments, spent=vars(spent))
-        self._write(tallies)
+        if entries:
+            path = self._folder / f"runs-{secrets.token_hex(8)}.safetensors"
+            write_atomically(path, pack(entries, {"segment": json.dumps(_STAMP)}))
+            self._checksums[path.name] = checksum(path)
+        self._spent_so_far = spent
+        self._write(self._name, tallies, finished=False)
         self._place.publish(PROGRESS)
         self._failed, now = False, time.perf_counter()
         usual = np.clip(_SHARE * (now - self._started), _LEAST_SECONDS, _MOST_SECONDS)
         self._due = now + max(usual, (now - started) / _SHARE)
 
     def finish(self) -> None:
+        """Makes this the folder's progress, and removes the segments that no state file names any longer."""
         assert not self._failed
-        self._state = dataclasses.replace(self._state, finished=True)
-        self._write(self.journal.tallies)
-
-    def _write(self, tallies: dict[str, np.ndarray]) -> None:
-        content = {"format": FORMAT, "version": VERSION, **vars(self._state), "seconds": self.seconds}
-        write_atomically(
-            self._place.folder / STATE, safetensors.numpy.save(tallies, {"state": json.dumps(content)})
-        )
-        if not self._tidy:
-            self._tidy, named = True, set(self._state.segments)
-            for path in self._folder.iterdir():
-                if _PARTIAL.fullmatch(path.name) or (
-                    _SEGMENT.fullmatch(path.name) and path.name not in named
-                ):
+        folder = self._place.folder
+        replaced = _segments_named(folder / STATE)
+        self._write(STATE, self.journal.tallies, finished=True)
+        if self._name != STATE:
+            (folder / self._name).unlink()
+        named = self._checksums.keys() | _segments_named(folder / REPLACEMENT)
+        for path in self._folder.iterdir():
+            if fields.SEGMENT.fullmatch(path.name) and path.name not in named:
+                if path.name in replaced or Outputs(self._folder, PROGRESS).owns(path.name):
                     path.unlink()
+            elif _PARTIAL.fullmatch(path.name):
+                path.unlink()
 
-    def _open(self, name: str) -> Packed:
-        if not _SEGMENT.fullmatch(name):
-            raise ValueError(f"{name!r} is not the name of a segment")
-        with safetensors.safe_open(self._folder / name, "np") as file:
-            arrays = {key: file.get_tensor(key) for key in set(file.keys()) - {"inputs"}}
-        return Packed(arrays, functools.partial(_read_inputs, self._folder / name))
+    def _write(self, name: str, tallies: Arrays, finished: bool) -> None:
+        content = _STAMP | {
+            "settings": self._settings,
+            "finished": finished,
+            "segments": list(self._checksums),
+            "spent": vars(self._spent_so_far),
+            "seconds": self.seconds,
+            "sha256": {"tallies": _tallies_checksum(tallies), **self._checksums},
+        }
+        state = safetensors.numpy.save(tallies, {"state": json.dumps(content)})
+        write_atomically(self._place.folder / name, state)
+
+
+def _read_content(path: Path) -> dict[str, Any]:
+    with safetensors.safe_open(path, "np") as file:
+        content = check_manifest(json.loads(file.metadata()["state"]), str(path), FORMAT, VERSION)
+    fields.check(content, fields.PROGRESS)
+    return content
+
+
+def _segments_named(state: Path) -> set[str]:
+    with contextlib.suppress(InputError), fields.reading(state.name):
+        return set(_read_content(state)["segments"])
+    return set()
+
+
+def _tallies_checksum(tallies: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tallies):
+        digest.update(
+            f"{name} {tallies[name].dtype} {tallies[name].shape}".encode() + tallies[name].tobytes()
+        )
+    return digest.hexdigest()
+
+
+def _open(path: Path, data: dict[str, Any]) -> Packed:
+    with safetensors.safe_open(path, "np") as file:
+        arrays = {key: file.get_tensor(key) for key in set(file.keys()) - {"inputs"}}
+        inputs, *shape = file.get_slice("inputs").get_shape()
+    segment = Packed(arrays, functools.partial(_read_inputs, path))
+    whole = segment.is_whole(data["examples"], inputs) and (not inputs or shape == data["shape"])
+    fields.require(whole, f"the arrays in {PROGRESS}/{path.name} do not fit together")
+    return segment
 
 
 def _read_inputs(path: Path, start: int, stop: int) -> np.ndarray:
     with safetensors.safe_open(path, "np") as file:
         return np.array(file.get_slice("inputs")[start:stop])
-
-
-@contextlib.contextmanager
-def _reading(place: Place) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (
-        OSError,
-        LookupError,
-        TypeError,
-        ValueError,
-        RecursionError,
-        safetensors.SafetensorError,
-    ) as error:
-        raise InputError(
-            f"the progress saved in {place.name} is damaged ({first_line(error)}); "
-            f"delete its folder {PROGRESS} to do without it"
-        ) from error

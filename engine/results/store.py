@@ -4,75 +4,57 @@ Arrays go into a subfolder of their own, and `result.json`, which names them, is
 run folder holds a whole result or none, and replacing a result touches no other file.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import json
-import re
-import secrets
-import shutil
-import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from jostle.engine.data import Dataset, Inputs
-from jostle.engine.errors import InputError, first_line
+from jostle.engine.errors import InputError
 from jostle.engine.files import read_manifest, write_atomically, write_manifest
 from jostle.engine.findings import Finding
+from jostle.engine.results import arrays, consistency, fields, threats
+from jostle.engine.results.checksums import checksum, require_unchanged
 from jostle.engine.results.places import MANIFEST, STATE, Place, locate
 from jostle.engine.results.result import Baselines, Cost, Result, Verdicts
-from jostle.engine.results.shelf import Shelf, ShelvedArray
-from jostle.engine.threats import THREATS
+from jostle.engine.results.shelf import Shelf, ShelvedArray, shard_name
 
-FORMAT, VERSION = "jostle result", 3
-_ARRAYS = re.compile(r"arrays-[0-9a-f]{8}")
-# Marks arrays that no manifest names: those of an unfinished result, or of one that has been replaced.
-_UNNAMED = ".unnamed"
-_readers: "weakref.WeakKeyDictionary[Result, Path]" = weakref.WeakKeyDictionary()
+FORMAT, VERSION = "jostle result", 4
+_FIRST_WITH_CHECKSUMS = 4
 
 
-@contextlib.contextmanager
-def arrays_folder(folder: Path) -> Iterator[Path]:
-    """Makes the subfolder for a new result's arrays, in a folder that no other process is writing to.
+def arrays_folder(folder: Path) -> contextlib.AbstractContextManager[Path]:
+    """Makes the subfolder for a new result's arrays, and removes it if the result is never completed."""
+    existing = set(folder.iterdir())
 
-    It is removed if the result is never completed: here, or else by the next process to come.
-    """
-    arrays = folder / f"arrays-{secrets.token_hex(4)}"
-    # Arrays that an unreadable manifest may name are kept.
-    if (in_use := _arrays_in_use(folder)) or not (folder / MANIFEST).exists():
-        for other in folder.iterdir():
-            if _ARRAYS.fullmatch(other.name) and other != in_use and (other / _UNNAMED).exists():
-                _discard(other)
-    arrays.mkdir()
-    try:
-        (arrays / _UNNAMED).touch()
-        yield arrays
-    finally:
-        if _arrays_in_use(folder) != arrays:
-            shutil.rmtree(arrays, ignore_errors=True)
+    def in_use(subfolder: Path) -> bool:
+        if named := _named_arrays(folder):
+            return bool(subfolder.name == named["folder"])
+        # Arrays that an unreadable manifest may name are kept.
+        return (folder / MANIFEST).exists() and subfolder in existing
+
+    return arrays.new(folder, in_use)
 
 
-def commit(result: Result, arrays: Path) -> None:
-    """Completes a result whose adversarial shelf is kept in `arrays`."""
-    folder, data, threat = arrays.parent, result.data, result.threat
+def commit(result: Result, subfolder: Path) -> None:
+    """Completes a result whose adversarial shelf is kept in `subfolder`."""
+    folder, data = subfolder.parent, result.data
     result.shelf.flush()
-    clean = Shelf(arrays / "clean")
+    clean = Shelf(subfolder / "clean")
     for index in data.inputs.chunks():
         for example, x in zip(index.tolist(), data.inputs.raw(index), strict=True):
             clean.put((example, 0), x)
     clean.flush()
-    lower, upper = threat.bounds or (None, None)
     columns = {"labels": data.labels, "ids": data.ids, "targets": data.targets, **vars(result.verdicts)}
-    columns |= {"lower": lower, "upper": upper, "mask": threat.mask, "content": vars(threat).get("content")}
+    columns |= threats.columns(result.threat)
     present = {name: np.array(column, order="C") for name, column in columns.items() if column is not None}
-    write_atomically(arrays / "examples.safetensors", safetensors.numpy.save(present))
+    write_atomically(subfolder / arrays.EXAMPLES, safetensors.numpy.save(present))
 
-    replaced = _arrays_in_use(folder)
+    named = {"folder": subfolder.name, "clean": len(clean.shards), "adversarial": len(result.shelf.shards)}
     content = {
         "summary": result.summary(),
         "settings": result.settings,
@@ -81,28 +63,14 @@ def commit(result: Result, arrays: Path) -> None:
         "findings": [dataclasses.asdict(finding) for finding in result.findings],
         "baselines": result.baselines and dataclasses.asdict(result.baselines),
         "cost": dataclasses.asdict(result.cost),
-        "arrays": {
-            "folder": arrays.name,
-            "clean": len(clean.shards),
-            "adversarial": len(result.shelf.shards),
-        },
+        "arrays": named | {"sha256": {name: checksum(subfolder / name) for name in _files(named)}},
     }
+    replaced = _named_arrays(folder)
     write_manifest(folder / MANIFEST, FORMAT, VERSION, content)
-    (arrays / _UNNAMED).unlink()
-    _readers[result] = arrays
-    if replaced is not None and replaced.is_dir():
-        (replaced / _UNNAMED).touch()
-        _discard(replaced)
-
-
-def _discard(arrays: Path) -> None:
-    """Removes a folder as soon as no result in this process reads its inputs from there."""
-    reader = next((result for result, folder in _readers.items() if folder == arrays), None)
-    if reader is None:
-        shutil.rmtree(arrays, ignore_errors=True)
-    else:
-        weakref.finalize(reader, _discard, arrays).atexit = False
-        atexit.register(shutil.rmtree, arrays, ignore_errors=True)
+    arrays.complete(subfolder)
+    arrays.keep_for(result, subfolder)
+    if replaced is not None:
+        arrays.discard(folder / replaced["folder"], _files(replaced))
 
 
 def find_result(where: str | Path) -> Place:
@@ -119,15 +87,38 @@ def find_result(where: str | Path) -> Place:
 
 
 def load_result(folder: str | Path) -> Result:
-    """Opens a result in a folder or a bucket. Its inputs stay on disk until they are asked for."""
-    folder = find_result(folder).folder
+    """Opens a result in a folder or a bucket. Its inputs stay on disk until they are asked for.
+
+    Raises:
+        InputError: If there is none, or its files have been damaged or edited.
+    """
+    place = find_result(folder)
+    with place.under_its_name():
+        return arrays.keep_for(*read(place.folder))
+
+
+def read(folder: Path) -> tuple[Result, Path]:
+    """Returns a checked result, and the subfolder that it reads its inputs from."""
+    content = read_content(folder)
+    with fields.reading(f"the run in {folder}"):
+        named, has_checksums = content["arrays"], content["version"] >= _FIRST_WITH_CHECKSUMS
+        subfolder = folder / named["folder"]
+        if has_checksums:
+            fields.check(named, {"sha256": dict.fromkeys(_files(named), str)}, "arrays")
+            for name in _files(named):
+                require_unchanged(subfolder / name, named["sha256"][name])
+        consistency.check(result := _assemble(content, subfolder))
+        if not has_checksums:
+            consistency.check_summary(result, content["summary"])
+    return result, subfolder
+
+
+def read_content(folder: Path) -> dict[str, Any]:
+    """Returns a result's JSON, with all of its fields checked."""
     content = read_manifest(folder / MANIFEST, FORMAT, VERSION)
-    try:
-        result = _assemble(content, arrays := _arrays_named(folder, content))
-    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"the run in {folder} is damaged: {first_line(error)}") from error
-    _readers[result] = arrays
-    return result
+    with fields.reading(str(folder / MANIFEST)):
+        fields.check(content, fields.RESULT)
+    return content
 
 
 def summary_holds(folder: Path, result: Result) -> bool:
@@ -136,52 +127,49 @@ def summary_holds(folder: Path, result: Result) -> bool:
     def rounded(summary: Any) -> Any:
         return json.loads(json.dumps(summary), parse_float=lambda text: round(float(text), 9))
 
-    return bool(
-        rounded(read_manifest(folder / MANIFEST, FORMAT, VERSION).get("summary")) == rounded(result.summary())
-    )
+    return bool(rounded(read_content(folder)["summary"]) == rounded(result.summary()))
 
 
-def _assemble(content: dict[str, Any], arrays: Path) -> Result:
-    def shelf(name: str) -> Shelf:
-        numbers = range(content["arrays"][name])
-        return Shelf.open(arrays / name / f"{number:05d}.safetensors" for number in numbers)
-
-    settings, columns = content["settings"], safetensors.numpy.load_file(arrays / "examples.safetensors")
-    bounds = (columns["lower"], columns["upper"]) if "lower" in columns else None
-    clean = ShelvedArray(shelf("clean"), len(columns["labels"]))
-    inputs = Inputs(clean, clean.shape[1:], bounds=bounds)
-    verdicts = Verdicts(
-        **{field.name: columns[field.name] for field in dataclasses.fields(Verdicts) if field.name in columns}
-    )
-    if verdicts.status.shape != (len(inputs), len(settings["eps"])):
-        raise ValueError("the verdicts do not fit the examples and epsilons")
-    kind = {each.__name__: each for each in THREATS.values()}[settings["threat"]["norm"]]
-    given = {name: settings["threat"][name] for name in kind.settings}
-    given |= {name: columns[name] for name in columns.keys() & {"content"}}
+def _assemble(content: dict[str, Any], subfolder: Path) -> Result:
+    settings, columns = content["settings"], safetensors.numpy.load_file(subfolder / arrays.EXAMPLES)
+    needed = [field.name for field in dataclasses.fields(Verdicts) if field.default is dataclasses.MISSING]
+    fields.check(columns, dict.fromkeys(("labels", "ids", *needed), np.ndarray))
+    clean, adversarial = (Shelf.open(subfolder / name, content["arrays"][name]) for name in arrays.SHELVES)
+    threat, examples = threats.restore(settings["threat"], columns), settings["data"]["examples"]
+    fields.require(all((each, 0) in clean for each in range(examples)), "an example has no clean input")
+    inputs = ShelvedArray(clean, examples)
     return Result(
         eps=tuple(settings["eps"]),
-        threat=kind(bounds, columns.get("mask"), **given),
+        threat=threat,
         settings=settings,
         attacks=tuple(content["attacks"]),
         outlook=content["outlook"] and tuple(content["outlook"]),
         findings=tuple(Finding(**finding) for finding in content["findings"]),
         cost=Cost(**content["cost"]),
-        verdicts=verdicts,
-        data=Dataset(inputs, columns["labels"], columns["ids"], columns.get("targets")),
-        shelf=shelf("adversarial"),
+        verdicts=Verdicts(
+            **{each.name: columns[each.name] for each in dataclasses.fields(Verdicts) if each.name in columns}
+        ),
+        data=Dataset(
+            Inputs(inputs, inputs.shape[1:], bounds=threat.bounds),
+            columns["labels"],
+            columns["ids"],
+            columns.get("targets"),
+        ),
+        shelf=adversarial,
         baselines=content["baselines"] and Baselines(**content["baselines"]),
     )
 
 
-def _arrays_named(folder: Path, content: dict[str, Any]) -> Path:
-    name: str = content["arrays"]["folder"]
-    if not _ARRAYS.fullmatch(name):
-        raise ValueError(f"{name!r} is not the name of an arrays folder")
-    return folder / name
+def _files(named: dict[str, Any]) -> list[str]:
+    shards = (f"{kind}/{shard_name(number)}" for kind in arrays.SHELVES for number in range(named[kind]))
+    return [arrays.EXAMPLES, *shards]
 
 
-def _arrays_in_use(folder: Path) -> Path | None:
+def _named_arrays(folder: Path) -> dict[str, Any] | None:
+    """What the manifest says of its arrays, if that much can be read."""
     try:
-        return _arrays_named(folder, read_manifest(folder / MANIFEST, FORMAT, VERSION))
-    except (KeyError, TypeError, ValueError):
+        named: Any = read_manifest(folder / MANIFEST, FORMAT, VERSION).get("arrays")
+        fields.check(named, fields.RESULT["arrays"])
+    except (InputError, fields.DamageError):
         return None
+    return dict(named)

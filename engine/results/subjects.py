@@ -1,4 +1,4 @@
-"""Whether two saved things are about the same model and the same examples, by their settings."""
+"""Whether two saved things share their model, their examples or their code, by their settings."""
 
 from typing import Any
 
@@ -21,3 +21,8 @@ def same_examples(first: Settings, second: Settings) -> bool:
 
 def same_subject(first: Settings, second: Settings) -> bool:
     return same_model(first, second) and same_examples(first, second)
+
+
+def same_code(first: Settings, second: Settings) -> bool:
+    """Whether the same attack code made both, on the same JAX. Version 0.1.0 recorded no attack code."""
+    return bool(first["versions"] == second["versions"])

@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     passes: int
 
 
-def pack(entries: Sequence[Entry]) -> bytes:
+def pack(entries: Sequence[Entry], metadata: dict[str, str] | None = None) -> bytes:
     """Returns a safetensors file, which `docs/formats.md` describes."""
     names = list(dict.fromkeys(entry.ticket.attack for entry in entries))
     runs, results, verdicts, inputs, poses = [], [], [], [], []
@@ -45,7 +45,7 @@ def pack(entries: Sequence[Entry]) -> bytes:
     }
     if poses:
         arrays["poses"] = np.array(poses, np.float32)
-    return bytes(safetensors.numpy.save(arrays))
+    return bytes(safetensors.numpy.save(arrays, metadata))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +67,21 @@ class Packed:
 
     def __iter__(self) -> Iterator[Entry]:
         return map(self.entry, range(len(self._starts)))
+
+    def is_whole(self, examples: int, inputs: int) -> bool:
+        """Whether the arrays fit each other, that many examples, and that many rows of inputs."""
+        arrays, runs = self.arrays, self.arrays["runs"]
+        found, best = runs[:, -2:].sum(axis=0).tolist()
+        rows, attacks = len(runs), len(arrays["attacks"].tobytes().decode().split("\0"))
+        shapes = [arrays[name].shape for name in ("addresses", "runs", "results", "verdicts")]
+        return bool(
+            shapes == [(rows,), (rows, 9), (rows, 6), (found, len(Verdict._fields))]
+            and (inputs, len(arrays.get("poses", arrays["verdicts"]))) == (found + best, found)
+            and np.all(runs >= 0)
+            and np.all(runs[:, [0, 3]] < (examples, attacks))
+            and all(np.isfinite(each).all() for each in (runs[:, 5:], arrays["results"][:, [0, 4]]))
+            and np.isfinite(arrays["verdicts"][:, -1]).all()
+        )
 
     def has_candidates(self, row: int) -> bool:
         return bool(self.arrays["runs"][row, -2])

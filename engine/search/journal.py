@@ -2,17 +2,19 @@
 
 Attacks plan from outcomes alone. So a resumed or extended evaluation plans again from the start, is given
 the recorded outcome of every run that it has made before, and ends as if it had never stopped.
+A run's address includes the code that made it, so of other code's runs only the breaks are ever used.
 """
 
 import collections
 import hashlib
+import secrets
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jostle.engine.attacks.base import Item, Round
-from jostle.engine.search.entries import Arrays, Entry, Packed, pack
+from jostle.engine.search.entries import Arrays, Entry, Packed
 from jostle.engine.search.ledger import Outcome, Ticket
 
 NOTHING_NEW = Outcome((), 0, -np.inf, False, np.inf, 0)
@@ -37,13 +39,16 @@ class Journal:
     journal does not grow with the number of restarts.
 
     Attributes:
+        code: Stands for the code that makes the runs. If None, that cannot be told: no run is recalled, and
+            only those that found something are recorded.
         tallies: Per series and epsilon, a row for each example.
         unsaved_bytes: Roughly what `take` would return.
         has_news: Whether this process has recorded a run.
     """
 
-    def __init__(self, examples: int, segments: Sequence[Packed] = (), tallies: Arrays | None = None) -> None:
-        self._examples, self._earlier = examples, tallies or {}
+    def __init__(self, examples: int, code: str | None, segments: Sequence[Packed], tallies: Arrays) -> None:
+        self._examples, self.code, self._earlier = examples, code, tallies
+        self._salt = code or secrets.token_hex()
         self.tallies = {name: rows.copy() for name, rows in self._earlier.items()}
         self._places = {
             address: (segment, row)
@@ -51,17 +56,19 @@ class Journal:
             for row, address in enumerate(segment.arrays["addresses"].tolist())
         }
         self._recalled: set[int] = set()
+        self._forgotten: set[int] = set()
         self._unsaved: list[Entry] = []
         self.unsaved_bytes, self.has_news = 0, False
 
     @property
     def has_past(self) -> bool:
-        return bool(self._places or self._earlier)
+        return bool(self.code and (self._places or self._earlier))
 
     def addresses(self, work: Round, items: Iterator[Item]) -> Iterator[tuple[Item, Address]]:
         """Gives each item of a round its address, from everything that decides how it ends."""
         assert work.lens is not None
-        shared = _digest(work.kernel, work.lens.name, work.lens.heeds_refusal, work.draws, work.series)
+        lens = (work.lens.name, work.lens.heeds_refusal)
+        shared = _digest(self._salt, work.kernel, lens, work.draws, work.series)
         positions: dict[float, list[int]] = collections.defaultdict(lambda: [0] * self._examples)
         for item in items:
             if work.series is None:
@@ -75,6 +82,8 @@ class Journal:
 
     def recall(self, ticket: Ticket) -> tuple[Outcome, int] | None:
         """Returns how a run ended and after how many passes, if it has been made before."""
+        if ticket.example in self._forgotten:
+            return None
         digest, tally, position = ticket.address
         entry = self._entry(digest)
         if tally is None:
@@ -94,15 +103,21 @@ class Journal:
         ticket.address = None
         return outcome, entry.passes if entry else 0
 
+    def forget(self, example: int) -> None:
+        """Has all of an example's runs made again."""
+        self._forgotten.add(example)
+        for rows in self.tallies.values():
+            rows[example] = _NO_RUNS
+
     def leftovers(self) -> Iterator[Entry]:
-        """Yields the finds of earlier runs that this evaluation did not plan."""
+        """Yields the earlier runs that found something, and have not been recalled."""
         for digest, (segment, row) in self._places.items():
             if digest not in self._recalled and segment.has_candidates(row):
                 yield segment.entry(row)
 
     def record(self, ticket: Ticket, outcome: Outcome, passes: int) -> None:
         """Notes a run that the ledger has committed, unless it was recalled."""
-        if ticket.address is None:
+        if ticket.address is None or not (self.code or outcome.candidates):
             return
         (digest, tally, position), self.has_news = ticket.address, True
         # The entry comes first: an interrupt must not leave a run counted as done and its break unrecorded.
@@ -110,7 +125,7 @@ class Journal:
             self._unsaved.append(Entry(digest, ticket, outcome, passes))
             inputs = [outcome.best_x, *(found.x_adv for found in outcome.candidates)]
             self.unsaved_bytes += _ENTRY_BYTES + sum(x.nbytes for x in inputs if x is not None)
-        if tally is None:
+        if tally is None or not self.code:
             return
         if tally not in self.tallies:
             self.tallies[tally] = np.tile(np.array(_NO_RUNS, np.float64), (self._examples, 1))
@@ -120,10 +135,10 @@ class Journal:
             best = (max(margin, outcome.margin), informed or outcome.informed, min(doubt, outcome.doubt))
             row[:] = (runs + 1, queries + outcome.queries, *best, bad + outcome.bad_gradients)
 
-    def take(self) -> bytes | None:
-        """Returns the entries since the last call as a segment, if there are any."""
+    def take(self) -> list[Entry]:
+        """Returns the entries since the last call."""
         entries, self._unsaved, self.unsaved_bytes = self._unsaved, [], 0
-        return pack(entries) if entries else None
+        return entries
 
     def _entry(self, digest: int) -> Entry | None:
         place = self._places.get(digest)

@@ -9,6 +9,7 @@ import numpy as np
 from jostle.engine.attacks.base import Item, Round
 from jostle.engine.hosts import HostError, Hosts
 from jostle.engine.search.crew import Crew, Meter, Settings, Tick
+from jostle.engine.search.earlier import distrust_what_fails, improvements
 from jostle.engine.search.entries import Entry, Packed, pack
 from jostle.engine.search.journal import NOTHING_NEW, Journal
 from jostle.engine.search.layout import Layout
@@ -70,19 +71,28 @@ class Scheduler:
         while wave := list(itertools.islice(tickets, self._wave_size)):
             self._run_wave(work, wave, tick)
 
-    def finish(self) -> None:
-        """Adds the breaks of an earlier evaluation that this one did not come to, so that none is lost."""
-        ledger = self._ledger
-        useful = (
-            entry
-            for entry in (self._journal.leftovers() if self._journal else ())
-            if min(found.verdict.distance for found in entry.outcome.candidates)
-            < (np.inf if ledger.stochastic else ledger.distance[entry.ticket.example])
-        )
-        for _, ticket, outcome, passes in itertools.chain(*self._exchange(list(useful))):
-            ledger.issue(ticket)
-            ledger.settle(ticket, outcome, passes)
+    def begin(self) -> None:
+        """Verifies the journal's breaks again. If it can recall no run, they count from the start."""
+        journal = self._journal
+        if journal and journal.has_past:
+            distrust_what_fails(journal, self._verifier, self._ledger.stochastic)
+        self._add(journal.leftovers() if journal and not journal.code else ())
+
+    def finish(self, saved: Iterable[Entry] = ()) -> None:
+        """Adds the breaks of the journal, and other `saved` ones, that this evaluation did not come to.
+
+        They come last, so that the search is the one that it would have been without them.
+        """
+        journal = self._journal
+        self._add(itertools.chain(journal.leftovers() if journal and journal.code else (), saved))
         self._pulse(done=True)
+
+    def _add(self, entries: Iterable[Entry]) -> None:
+        chunks = improvements(entries, self._ledger, self._verifier)
+        while heard := list(itertools.chain(*self._exchange(next(chunks, [])))):
+            for _, ticket, outcome, passes in heard:
+                self._ledger.issue(ticket)
+                self._ledger.settle(ticket, outcome, min(passes, self._passes()))
 
     def _pulse(self, done: bool, plan: int = 0) -> bool:
         """Learns what the other hosts have spent. Returns whether all are `done`."""

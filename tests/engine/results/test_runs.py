@@ -12,11 +12,13 @@ import pytest
 import jostle
 from jostle.engine.results import progress
 from jostle.engine.results.recheck import recheck
-from jostle.engine.search.stream import Stream
 from jostle.experiments import cli
 from support import bumpy
 
-pytestmark = pytest.mark.filterwarnings("ignore::jostle.EvaluationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jostle.EvaluationWarning"),
+    pytest.mark.usefixtures("quick_saves"),
+]
 MODEL, X, Y = bumpy()
 NOISY = MODEL.with_preprocessing(lambda x, key: x + 0.01 * jax.random.normal(key, x.shape), stochastic=True)
 PGD = jostle.PGD(4, 12)
@@ -32,30 +34,6 @@ def assert_same(result, expected):
         np.testing.assert_array_equal(getattr(result.verdicts, name), getattr(expected.verdicts, name), name)
     np.testing.assert_array_equal(result.adversarial(0.1), expected.adversarial(0.1))
     assert (result.summary(), result.findings) == (expected.summary(), expected.findings)
-
-
-@pytest.fixture(autouse=True)
-def quick_saves(monkeypatch):
-    """Progress is saved at every tick, and no report is drawn."""
-    monkeypatch.setattr(progress.Keeper, "due", True)
-    monkeypatch.setattr("jostle.engine.search.crew._TICK_SECONDS", 0.01)
-    monkeypatch.setattr("jostle.engine.report.pages.refresh", lambda *_: None)
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """Lists the runs that lanes start."""
-    runs, start = [], Stream.start
-
-    def watched(stream, slots):
-        items = (stream.held(slot).item for slot in slots)
-        runs.extend(
-            (item.example, item.eps, item.run.name, item.run.restart, item.run.rank) for item in items
-        )
-        start(stream, slots)
-
-    monkeypatch.setattr(Stream, "start", watched)
-    return runs
 
 
 def stop_after(ticks):
@@ -264,3 +242,184 @@ def test_of_two_writers_to_a_bucket_the_later_one_stands_whole(tmp_path):
         run(url, progress=intrude)
     assert_same(jostle.load_result(url), others[0])
     assert run(url, seed=1, attack=jostle.PGD(4, 13)).cost.backwards > others[0].cost.backwards
+
+
+@pytest.fixture
+def change_code(monkeypatch):
+    return lambda: monkeypatch.setattr("jostle.engine.job.ATTACK_CODE", "later")
+
+
+def saved_files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def interrupt_after(runs, started):
+    def tick(_):
+        if len(started) >= runs:
+            raise KeyboardInterrupt
+
+    return tick
+
+
+@pytest.mark.parametrize("missing", ["nothing", "progress", "result.json"])
+def test_other_code_repeats_every_run_and_keeps_every_break(
+    missing, tmp_path, started, change_code, monkeypatch
+):
+    before = run(tmp_path, batch_size=1)
+    if missing == "progress":
+        shutil.rmtree(tmp_path / missing)
+    (tmp_path / missing).unlink(missing_ok=True)
+    # The later code is weaker, and its runs are among those that the earlier code made.
+    change_code()
+    monkeypatch.setattr(jostle.PGD, "radii", lambda _, ledger: ledger.eps[:1])
+    started.clear()
+    weaker, expected, started[:] = run(batch_size=1), started.copy(), []
+    assert weaker.robust(0.1).sum() + np.sum(weaker.status(0.1) == "inconclusive") > before.robust(0.1).sum()
+    after = run(tmp_path, batch_size=1)
+    assert started == expected
+    np.testing.assert_array_equal(after.status(0.1) == "broken", before.status(0.1) == "broken")
+    assert after.cost.backwards == before.cost.backwards + weaker.cost.backwards
+    assert recheck(jostle.load_result(tmp_path), MODEL) == []
+    with pytest.warns(jostle.EvaluationWarning, match="already holds"):
+        assert run(tmp_path).settings["versions"]["attack_code"] == "later"
+    extended = run(tmp_path, attack=jostle.PGD(4, 13), batch_size=1)
+    assert np.all(extended.distances <= after.distances)
+
+
+def test_a_run_after_other_code_resumes_its_own_work(tmp_path, started, change_code):
+    before = run(tmp_path, attack="auto")
+    change_code()
+    total, started[:] = len(started), []
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, attack="auto", progress=interrupt_after(total // 2, started))
+    assert_same(jostle.load_result(tmp_path), before)
+    started.clear()
+    assert_same(run(tmp_path, attack="auto"), before)
+    assert 0 < len(started) < total
+
+
+def test_other_code_may_trace_the_model_differently_if_the_saved_claims_hold(tmp_path, change_code):
+    before = run(tmp_path)
+    change_code()
+    with pytest.raises(jostle.InputError, match=r"differs in model\.program;"):
+        run(tmp_path, model=MODEL.with_preprocessing(lambda x: x**2))
+    after = run(tmp_path, model=MODEL.with_preprocessing(lambda x: x + 0))
+    assert after.settings["model"]["program"] != before.settings["model"]["program"]
+    np.testing.assert_array_equal(after.verdicts.status, before.verdicts.status)
+
+
+def test_the_result_of_a_users_own_attack_is_attacked_again(tmp_path, started):
+    class Mine(jostle.PGD):
+        pass
+
+    before, started[:] = run(tmp_path, attack=Mine(4, 2)), []
+    assert_same(run(tmp_path, attack=Mine(4, 2)), before)
+    assert started
+
+
+@pytest.mark.parametrize("attack", [PGD, "auto"])
+def test_a_recalled_break_that_does_not_hold_is_searched_for_again(attack, tmp_path, monkeypatch):
+    expected = run(tmp_path, attack=attack)
+    (tmp_path / "result.json").unlink()
+    read = progress._read_inputs
+    monkeypatch.setattr(progress, "_read_inputs", lambda *where: 0 * read(*where))
+    result = run(tmp_path, attack=attack)
+    np.testing.assert_array_equal(result.verdicts.status, expected.verdicts.status)
+    assert recheck(result, MODEL) == []
+
+
+@pytest.mark.parametrize("name", ["state", "runs-"])
+def test_edited_progress_is_refused(name, tmp_path):
+    run(tmp_path)
+    path = next(tmp_path.glob(f"progress/{name}*"))
+    content = path.read_bytes()
+    path.write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
+    before = saved_files(tmp_path)
+    with pytest.raises(jostle.InputError, match=f"is damaged: progress/{name}.* does not match its checksum"):
+        run(tmp_path, attack=jostle.PGD(4, 13))
+    assert saved_files(tmp_path) == before
+
+
+def test_the_breaks_of_a_model_with_host_code_outlast_an_error(tmp_path, started):
+    failing_from = np.inf
+
+    def serve(x):
+        if len(started) >= failing_from:
+            raise ConnectionError("HTTP 503")
+        return np.asarray(x)
+
+    def fetch(x):
+        return jax.pure_callback(serve, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="expand_dims")
+
+    changes = {"model": MODEL.with_preprocessing(fetch), "attack": jostle.RandomSearch(20), "batch_size": 4}
+    expected, failing_from, started[:] = run(**changes), len(started), []
+    with pytest.raises(Exception, match="HTTP 503"):
+        run(tmp_path, **changes)
+    failing_from = np.inf
+    started.clear()
+    resumed = run(tmp_path, **changes)
+    np.testing.assert_array_equal(resumed.verdicts.status, expected.verdicts.status)
+    attacked = {example for example, *_ in started}
+    assert attacked >= set(np.flatnonzero(expected.robust(0.06)))
+    assert set(np.flatnonzero(expected.status(0.06) == "broken")) - attacked
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_a_failed_overwrite_leaves_the_old_run_to_extend_and_can_itself_resume(in_bucket, tmp_path, started):
+    out = f"file://{tmp_path}" if in_bucket else tmp_path
+    run(out, batch_size=1)
+    before, made, started[:] = saved_files(tmp_path), set(started), []
+    with pytest.raises(KeyboardInterrupt):
+        run(out, seed=1, batch_size=1, overwrite=True, progress=interrupt_after(50, started))
+    assert saved_files(tmp_path).items() > before.items()
+    started.clear()
+    extended = run(out, attack=jostle.PGD(4, 13), batch_size=1)
+    assert not made.intersection(started)
+    assert_same(extended, run(attack=jostle.PGD(4, 13), batch_size=1))
+    started.clear()
+    expected, total, started[:] = run(seed=1, batch_size=1), len(started), []
+    assert_same(run(out, seed=1, batch_size=1, overwrite=True), expected)
+    assert len(started) < total
+    named = {"state.safetensors", *progress.read_state(tmp_path).checksums}
+    assert {path.name for path in tmp_path.glob("progress/*")} == named
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+@pytest.mark.parametrize("name", ["result.json", "progress/state.safetensors", "report.html"])
+def test_a_users_file_under_a_runs_name_stops_the_run(name, in_bucket, tmp_path, started):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text('{"run": {"format": "jostle result"}}')
+    before, out = saved_files(tmp_path), f"file://{tmp_path}" if in_bucket else tmp_path
+    for overwrite in (False, True):
+        with pytest.raises(jostle.InputError, match=f"^{out}/{name} (was not written|does not describe)"):
+            run(out, overwrite=overwrite)
+    assert saved_files(tmp_path).items() >= before.items()
+    assert not started
+
+
+@pytest.mark.parametrize("in_bucket", [False, True])
+def test_a_users_files_among_a_runs_own_stay(in_bucket, tmp_path):
+    out = f"file://{tmp_path}" if in_bucket else tmp_path
+    run(out)
+    (arrays,) = (path.name for path in tmp_path.glob("arrays-*"))
+    planted = [f"{arrays}/notes.txt", f"{arrays}/clean/00001.safetensors", "progress/log.txt"]
+    planted += [f"arrays-0123abcd/{name}" for name in (".unnamed", "examples.safetensors")]
+    planted += [f"progress/runs-{'0' * 16}.safetensors", "report.tex"]
+    for name in planted:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    run(out, attack=jostle.PGD(4, 13))
+    run(out, seed=1, overwrite=True)
+    assert {(tmp_path / name).read_text() for name in planted} == {"mine"}
+    assert not (tmp_path / arrays / "examples.safetensors").exists()
+
+
+def test_a_page_put_in_a_bucket_during_the_run_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "jostle.engine.report.pages.refresh",
+        lambda _, folder: (folder / "report.html").write_text("jostle's"),
+    )
+    with pytest.warns(jostle.EvaluationWarning, match="report.html has appeared in the meantime"):
+        run(f"file://{tmp_path}", progress=lambda _: (tmp_path / "report.html").write_text("mine"))
+    assert (tmp_path / "report.html").read_text() == "mine"
+    assert_same(jostle.load_result(tmp_path), run())

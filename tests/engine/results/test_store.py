@@ -1,9 +1,13 @@
 import dataclasses
+import functools
+import itertools
 import json
+import operator
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import jostle
 from jostle.engine.results.recheck import recheck
@@ -95,11 +99,11 @@ def test_the_same_run_is_returned_unless_it_cannot_be_compared(tmp_path):
 
 
 def test_a_report_that_was_cut_short_is_never_stale_and_is_drawn_again(tmp_path, monkeypatch):
-    (tmp_path / "report.html").write_text("an earlier figure")
+    run(tmp_path, seed=1)
     with monkeypatch.context() as patch:
-        patch.setattr("jostle.engine.report.pages.write", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("jostle.engine.report.markup.render", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
-            run(tmp_path)
+            run(tmp_path, overwrite=True)
     assert not (tmp_path / "report.html").exists()
     with pytest.warns(jostle.EvaluationWarning, match="already holds"):
         run(tmp_path)
@@ -143,6 +147,84 @@ def test_a_damaged_manifest_is_refused(tmp_path, damage, complaint):
     manifest.write_text(json.dumps(damage(json.loads(manifest.read_text()))))
     with pytest.raises(jostle.InputError, match=complaint):
         jostle.load_result(tmp_path)
+
+
+def fields_of(content, path=()):
+    for name, value in content.items():
+        yield (*path, name)
+        inner = value[0] if isinstance(value, list) and value else value
+        if isinstance(inner, dict):
+            yield from fields_of(inner, (*path, name, *[0] * (inner is not value)))
+
+
+@pytest.mark.filterwarnings("ignore::jostle.EvaluationWarning")
+def test_every_missing_or_mistyped_field_is_named(tmp_path):
+    run(tmp_path, baseline=CASE.model, attack=jostle.PGD(1, 1))
+    manifest = tmp_path / "result.json"
+    whole = manifest.read_text()
+    # Earlier versions lack these. The summary's figures are for `verify`, and attacks have their own fields.
+    optional = {"hosts", "stepping_seconds", "attack_code", "gradient", "inner_weights"}
+    paths = [
+        path for path in fields_of(json.loads(whole)) if path[-1] not in {*optional, "format", "version"}
+    ]
+    paths = [path for path in paths if path[0] != "summary" or len(path) == 1]
+    paths = [path for path in paths if path[:2] != ("settings", "attack") or path[-1] in ("attack", "name")]
+    assert len(paths) > 60
+    for path, damage in itertools.product(paths, ("is missing", "cannot be")):
+        content = json.loads(whole)
+        parent = functools.reduce(operator.getitem, path[:-1], content)
+        del parent[path[-1]]
+        if damage == "cannot be":
+            parent[path[-1]] = [None]
+        manifest.write_text(json.dumps(content))
+        with pytest.raises(jostle.InputError, match=rf"is damaged: \S*{path[-1]}(\[0\])? {damage}.*$"):
+            jostle.load_result(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["examples", "clean/00000", "adversarial/00000"])
+def test_an_edited_array_is_refused(name, tmp_path):
+    run(tmp_path)
+    path = next(tmp_path.glob(f"arrays-*/{name}.safetensors"))
+    arrays = load_file(path)
+    arrays["margin" if name == "examples" else "inputs"][0, 0] = 0.125
+    save_file(arrays, path)
+    for reopen in (jostle.load_result, run):
+        with pytest.raises(jostle.InputError, match=f"{name}.safetensors does not match its checksum"):
+            reopen(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "eps", "attack"),
+    [
+        (jostle.Linf, 0.03, jostle.PGD(5, 1)),
+        (jostle.L0, 1, jostle.SparsePGD(5)),
+        (jostle.Patch, 1, jostle.PatchPGD(5)),
+        (jostle.Spatial, 0.3, "grid"),
+        (jostle.UniversalPatch, 2, "grid"),
+    ],
+)
+def test_a_subclass_of_a_threat_is_saved_as_its_kind(kind, eps, attack, tmp_path):
+    case, given = linear(shape=(6, 6, 1), examples=8), {"content": np.ones((2, 2, 1))}
+    threat = type("Mine", (kind,), {})(**given if kind is jostle.UniversalPatch else {})
+    saved = jostle.evaluate(case.model, case.x, case.y, threat, eps, attack=attack, out=tmp_path)
+    loaded = jostle.load_result(tmp_path)
+    assert (type(loaded.threat), loaded.settings["threat"]["subclass"]) == (kind, "Mine")
+    assert loaded.summary() == saved.summary()
+    assert "broken" in loaded.status()
+    assert recheck(loaded, case.model) == []
+
+
+def test_a_threat_that_could_not_be_opened_again_is_not_saved(tmp_path):
+    with pytest.raises(jostle.InputError, match="under L3 could not be opened again"):
+        run(tmp_path, threat=type("L3", (jostle.L2,), {"order": 3})())
+
+
+def test_a_saved_universal_patch_remembers_its_training_images(tmp_path):
+    case = linear(shape=(6, 6, 1), examples=8)
+    patch = jostle.train_patch(case.model, case.x[:4], case.y[:4], 2, steps=2)
+    jostle.evaluate(case.model, case.x[4:], case.y[4:], patch, attack="grid", out=tmp_path)
+    with pytest.raises(jostle.InputError, match="trained on 4 of these"):
+        jostle.evaluate(case.model, case.x, case.y, jostle.load_result(tmp_path).threat)
 
 
 def test_a_truncated_shard_is_refused(tmp_path):
