@@ -4,11 +4,11 @@ from pathlib import Path
 
 from jostle.engine.files import LOCK, Outputs
 from jostle.engine.report import pages
-from jostle.engine.results.places import MANIFEST, PROGRESS, STATE
+from jostle.engine.results.places import MANIFEST, PROGRESS, REPLACEMENT, STATE
 
 
 def for_evaluation(folder: Path) -> None:
     """Refuses a folder in which a user's file has a name that an evaluation needs."""
-    Outputs(folder, "result").require_room(LOCK, MANIFEST, f"{PROGRESS}/")
-    Outputs(folder, "progress").require_room(STATE)
+    Outputs(folder, "result").require_room(LOCK, MANIFEST)
+    Outputs(folder, PROGRESS).require_room(STATE, REPLACEMENT)
     pages.require_room(folder)
