@@ -50,8 +50,11 @@ _GENERIC = dict.fromkeys(
         "sort",
         "split",
         "squeeze",
+        "stack",
         "sub",
+        "tile",
         "transpose",
+        "unstack",
     ]
 ) | {"gather": 1, "dynamic_slice": 1, "dynamic_update_slice": 2}
 

@@ -11,7 +11,7 @@ from jostle.engine.programs import has_custom_derivative
 
 _NAMES = {
     **dict.fromkeys(("round", "floor", "ceil", "rem"), "rounding"),
-    **dict.fromkeys(("sort", "top_k", "argmax", "argmin"), "sorting"),
+    **dict.fromkeys(("sort", "top_k", "argmax", "argmin", "SearchSorted"), "sorting"),
     **dict.fromkeys(("pure_callback", "io_callback"), "a host callback"),
     "sign": "a sign",
     "bitcast_convert_type": "a bit cast",
@@ -63,6 +63,9 @@ def _after(equation: JaxprEqn, given: list[Marks]) -> list[Marks]:
 
 def _own(equation: JaxprEqn, given: list[Marks], marks: set[str]) -> list[str]:
     name = equation.primitive.name
+    if name == "call_hi_primitive":
+        # JAX 0.12 traces some functions, such as `searchsorted`, as one step that does not show its program.
+        name = type(equation.params["_prim"]).__name__
     arrays: list[Any] = [equation.invars[0], *equation.outvars]
     if name == "convert_element_type":
         source, target = (array.aval.dtype for array in arrays)
