@@ -20,12 +20,18 @@ _options = {}
 
 @functools.cache
 def _available():
-    jax.devices()
-    try:
-        jax.jit(abs, compiler_options=_HASTE).lower(1.0).compile()
-    except jax.errors.JaxRuntimeError:
+    """The options that this XLA has; each release drops some."""
+    if jax.default_backend() != "cpu":
         return {}
-    return _HASTE if jax.default_backend() == "cpu" else {}
+    return {name: value for name, value in _HASTE.items() if _is_known(name, value)}
+
+
+def _is_known(name, value):
+    try:
+        jax.jit(abs, compiler_options={name: value}).lower(1.0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def hurry(monkeypatch):
