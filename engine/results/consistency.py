@@ -36,7 +36,8 @@ def _check_sizes(result: Result) -> None:
     examples, shape = settings["data"]["examples"], tuple(settings["data"]["shape"])
     rising = radii and result.eps[0] >= 0 and np.all(np.diff(result.eps) > 0)
     require(rising, "settings.eps is not a list of rising radii")
-    require(len(settings["threat"]["bounds"] or "ab") == 2, "settings.threat.bounds is not a pair")
+    bounds = settings["threat"]["bounds"]
+    require(bounds is None or len(bounds) == 2, "settings.threat.bounds is not a pair")
     columns = {"labels": data.labels, "ids": data.ids, "targets": data.targets, **vars(result.verdicts)}
     for name, column in columns.items():
         if column is not None:

@@ -22,6 +22,11 @@ def run(out, **changes):
     return jostle.evaluate(**{**arguments, "attack": jostle.PGD(5, 2), "out": out, **changes})
 
 
+def with_threat(content, **changes):
+    content["settings"]["threat"] |= changes
+    return content
+
+
 def contents(folder):
     return {
         path: path.read_bytes()
@@ -138,6 +143,9 @@ def test_a_failed_overwrite_keeps_the_old_run(tmp_path, monkeypatch):
         (lambda content: {**content, "version": 99}, "version 99"),
         (lambda content: {**content, "arrays": {**content["arrays"], "folder": "../elsewhere"}}, "damaged"),
         (lambda content: {**content, "settings": None}, "damaged"),
+        (lambda content: with_threat(content, bounds=[]), "bounds is not a pair"),
+        (lambda content: with_threat(content, norm="Patch", stride=0), "stride cannot be 0"),
+        (lambda content: with_threat(content, norm="Lp"), "'Lp', is not one of jostle's"),
         (lambda content: [content], "does not describe"),
     ],
 )
