@@ -1,14 +1,17 @@
 """A defence beside the undefended model, on the same examples, threat and attack."""
 
+import contextlib
 import dataclasses
 import timeit
 
 import numpy as np
 
+from jostle.engine.attacks.auto.attack import Auto
 from jostle.engine.attacks.base import Attack
 from jostle.engine.attacks.plain import PlainPGD
 from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import format_epsilon
+from jostle.engine.errors import InputError
 from jostle.engine.findings import Finding, Level
 from jostle.engine.job import Job
 from jostle.engine.results.result import Baselines, Result
@@ -20,8 +23,10 @@ _TIMINGS = 5
 
 
 def non_adaptive(job: Job) -> Attack | None:
-    """What stands beside the default attack in the table. Only a ball has a textbook attack."""
-    return PlainPGD() if job.attack.adapts and isinstance(job.subject.threat, Ball) else None
+    """What stands beside the default attack in the table. Only a ball and scores have a textbook attack."""
+    subject = job.subject
+    suited = isinstance(subject.threat, Ball) and not subject.model.labels_only
+    return PlainPGD() if job.attack.adapts and suited else None
 
 
 def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
@@ -39,6 +44,11 @@ def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
     bare.agree_with(job.hosts)
     control = dataclasses.replace(job, subject=bare).run()
     plain = dataclasses.replace(job, attack=textbook).run() if textbook else result
+    # Where a named attack leaves much of the undefended model, either it is weak or that model is robust.
+    strongest = control if job.attack.adapts else None
+    if strongest is None and control.success_rate(control.eps[-1]) < _WEAK:
+        with contextlib.suppress(InputError):
+            strongest = dataclasses.replace(job, subject=bare, attack=Auto()).run()
     table = Baselines(
         clean_accuracy=(control.clean_accuracy, result.clean_accuracy),
         latency=(_latency(bare), _latency(subject)),
@@ -47,9 +57,11 @@ def with_baselines(result: Result, job: Job, undefended: Classifier) -> Result:
         if textbook or not job.attack.adapts
         else None,
         adaptive=tuple(map(result.robust_accuracy, result.eps)) if job.attack.adapts else None,
-        passes=control.cost.passes + (plain.cost.passes if textbook else 0),
+        passes=sum(each.cost.passes for each in {control, strongest or control, plain} - {result}),
     )
-    return dataclasses.replace(result, baselines=table, findings=(*result.findings, _check(control)))
+    return dataclasses.replace(
+        result, baselines=table, findings=(*result.findings, _check(control, strongest))
+    )
 
 
 def _latency(subject: Subject) -> float:
@@ -60,7 +72,7 @@ def _latency(subject: Subject) -> float:
     return min(timeit.repeat(lambda: verifier.scores(x, keys), number=1, repeat=_TIMINGS)) / len(x)
 
 
-def _check(control: Result) -> Finding:
+def _check(control: Result, strongest: Result | None) -> Finding:
     eps = control.eps[-1]
     if not eps or not np.any(control.verdicts.clean > 0.5):
         return Finding(
@@ -72,6 +84,12 @@ def _check(control: Result) -> Finding:
     )
     if success >= _WEAK:
         return Finding("baseline", "pass", message)
-    level: Level = "fail" if success < _FAILING else "warn"
-    remedy = "strengthen the attack, or add a radius at which the undefended model is known to fall"
-    return Finding("baseline", level, f"{message}, so its failure on the defended one shows little", remedy)
+    if strongest is None or not strongest.trusted:
+        return Finding("baseline", "warn", f"{message}, so its failure on the defended one shows little")
+    possible = strongest.success_rate(eps)
+    if success >= _WEAK * possible:
+        message += ", so that model is robust itself at this radius, and does not test the attack"
+        return Finding("baseline", "note", message)
+    level: Level = "fail" if success < _FAILING * possible else "warn"
+    message += f", where auto breaks {possible:.1%}, so its failure on the defended one shows little"
+    return Finding("baseline", level, message, "strengthen the attack")

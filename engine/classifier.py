@@ -97,7 +97,7 @@ class Classifier:
 
     @classmethod
     def from_flax(cls, module: Any, variables: Any = None, **options: Any) -> "Classifier":
-        """Wraps a copy of an NNX module, or a Linen module with its variables, in inference mode.
+        """Wraps an NNX module, or a Linen module with its variables, in inference mode.
 
         Args:
             module: The Flax module. It is left as it is.
@@ -107,7 +107,8 @@ class Classifier:
         from jostle.engine import flax_modules  # Flax takes a second to import.
 
         apply, params = flax_modules.as_function(module, variables)
-        return cls(apply, params, **{"name": type(module).__name__, **options})
+        refresh = flax_modules.refresher(module, lambda changed: cls.from_flax(changed, **options))
+        return cls(apply, params, **{"name": type(module).__name__, "refresh": refresh, **options})
 
     @classmethod
     def from_labels(
@@ -290,8 +291,9 @@ def _as_outputs(output: Any, batch: int) -> Outputs:
     logits, aux = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
     if isinstance(output, Mapping) and "logits" in output:
         logits, aux = output["logits"], _per_example(output, batch)
-    elif hasattr(output, "logits") and not (isinstance(output, tuple) and output.logits is logits):
-        logits, aux = output.logits, _per_example(getattr(output, "_asdict", lambda: vars(output))(), batch)
+    elif hasattr(output, "logits") and getattr(output, "logits", None) is not logits:
+        fields = output._asdict() if hasattr(output, "_asdict") else vars(output)
+        logits, aux = fields.get("logits"), _per_example(fields, batch)
     shape = getattr(logits, "shape", None)
     if batch == 1 and shape is not None and len(shape) < 2:
         # A model that squeezes its output loses the batch axis too.

@@ -18,9 +18,10 @@ from jostle.engine.attacks.ensemble import Ensemble
 from jostle.engine.baselines import non_adaptive, with_baselines
 from jostle.engine.certificates.certificate import ContradictionError, contradictions
 from jostle.engine.classifier import Classifier
-from jostle.engine.epsilons import Radius, parse_epsilons
+from jostle.engine.epsilons import Radius, parse_epsilons, refuse_radius_per_feature
 from jostle.engine.errors import EvaluationWarning, InputError, require_count
 from jostle.engine.findings import Finding
+from jostle.engine.host_code import own_errors
 from jostle.engine.hosts import HostError, Hosts
 from jostle.engine.job import Job, Progress, describe_model
 from jostle.engine.results import runs, threats
@@ -101,7 +102,7 @@ def evaluate(
         ContradictionError: If an example that is certified in `out` is broken. The result is saved first.
     """
     started, hosts = time.perf_counter(), Hosts.joined() if distributed else Hosts()
-    with hosts.together():
+    with hosts.together(), own_errors():
         hosts.exchange()
         job = prepare(
             model,
@@ -199,6 +200,7 @@ def prepare(
     if devices is not None:
         require_count("devices", devices, most=jax.local_device_count())
     data, threat = preflight.prepare_data(model, x, y, threat, radii, target, ids)
+    refuse_radius_per_feature(eps, data.inputs.shape)
     subject = Subject(model, data, threat, int(seed), batch_size, devices, surrogate)
     precision = subject.fastest_precision() if precision == AUTO else precision
     return Job(subject, radii, attack, int(eot), int(draws), precision)

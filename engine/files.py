@@ -42,7 +42,7 @@ class Outputs:
         if name == LOCK:
             return not path.stat().st_size
         if name in listed:
-            return _checksum(path) in listed[name]
+            return checksum(path) in listed[name]
         return _stated_format(path) == f"jostle {self.kind.partition('-')[0]}" or (
             not os.path.lexists(self._list) and early_files.recognise(path, self.folder, self.kind)
         )
@@ -65,7 +65,7 @@ class Outputs:
         # The list goes first and keeps the old checksums too, so that it holds wherever a run is killed.
         listed = self._listed()
         for name, content in contents.items():
-            old = [_checksum(self.folder / name)] if (self.folder / name).exists() else []
+            old = [checksum(self.folder / name)] if (self.folder / name).exists() else []
             listed[name] = list(dict.fromkeys([hashlib.sha256(content).hexdigest(), *old]))
         self._keep_unproven(*(name for name in contents if len(listed[name]) > 1))
         write_manifest(self._list, _CHECKSUMS, _CHECKSUMS_VERSION, {"sha256": listed})
@@ -142,7 +142,7 @@ def _in_the_way(path: Path) -> InputError:
     )
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

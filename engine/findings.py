@@ -7,6 +7,8 @@ from typing import Literal
 
 import numpy as np
 
+from jostle.engine.logits import unmasked
+
 # Float32 cross-entropy loses the label's term at a lead of 17, and the whole gradient at about 100.
 ROUNDING_LEAD, _SATURATING_LEAD = 17.0, 80.0
 _OFFSET_TO_SPREAD = 500.0
@@ -51,6 +53,20 @@ def out_of_memory(lanes: int, fewer: int) -> Finding:
     )
 
 
+REWRITE_DIFFERS = Finding(
+    "rewritten_model",
+    "note",
+    "jostle's faster form of the model gave other logits than the model, so the model was searched as given",
+)
+REJECTED_BREAKS = Finding(
+    "rejected_breaks",
+    "warn",
+    "inputs that clearly fooled the model during the search did not fool it when they were verified, "
+    "so the search may have been misled",
+    "check that the model gives an input the same output in any batch, and use precision float32",
+)
+
+
 def listed(words: Sequence[str]) -> str:
     """Joins words as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
@@ -75,12 +91,12 @@ def about_accuracy(correct: np.ndarray, classes: int, recorded: float | None) ->
 
 def about_logits(logits: np.ndarray) -> Iterator[Finding]:
     """Reports logits that are scaled or shifted far enough to fool other tools."""
-    logits = logits[np.isfinite(logits).all(axis=1)]
-    if not len(logits):
+    values = unmasked(logits)
+    if not len(values := values[values.count(axis=1) > 1]):
         return
-    ordered = np.sort(logits, axis=1)
-    lead, spread = np.median(ordered[:, -1] - ordered[:, -2]), np.median(ordered[:, -1] - ordered[:, 0])
-    offset = np.median(np.abs(logits.mean(axis=1)))
+    ordered = np.sort(values.filled(-np.inf), axis=1)
+    lead, spread = np.median(ordered[:, -1] - ordered[:, -2]), np.median(np.ma.ptp(values, axis=1).data)
+    offset = np.median(np.abs(values.mean(axis=1).data))
     if lead > _SATURATING_LEAD:
         message = (
             f"the top logit typically leads by {lead:.3g}, which zeroes textbook cross-entropy gradients"

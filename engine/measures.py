@@ -14,8 +14,6 @@ class Limits(Protocol):
     """What the verifier reads of any threat model. Each kind adds its own plain fields."""
 
     @property
-    def name(self) -> str: ...
-    @property
     def bounds(self) -> tuple[Any, Any] | None: ...
     @property
     def mask(self) -> Any: ...
@@ -29,12 +27,14 @@ def measure(limits: Limits, x: np.ndarray, x_adv: np.ndarray, poses: np.ndarray 
     if limits.mask is not None:
         allowed &= limits.mask | (x_adv == x)
     allowed = allowed.reshape(len(x), -1).all(axis=1)
-    if limits.name not in _ONE_BY_ONE:
+    # A user's subclass is measured as the built-in threat that it derives from.
+    kinds = (kind.__name__ for kind in type(limits).__mro__ if kind.__module__.startswith("jostle."))
+    if (one_by_one := next((_ONE_BY_ONE[kind] for kind in kinds if kind in _ONE_BY_ONE), None)) is None:
         return np.where(allowed, _norms(limits, x, x_adv), np.inf)
     distances = np.where(allowed, 0, np.inf)
     poses = np.full((len(x), 3), np.nan) if poses is None else poses.astype(np.float64)
     for row in np.flatnonzero(allowed & (x_adv != x).reshape(len(x), -1).any(axis=1)):
-        distances[row] = _ONE_BY_ONE[limits.name](limits, x[row], x_adv[row], poses[row])
+        distances[row] = one_by_one(limits, x[row], x_adv[row], poses[row])
     return distances
 
 

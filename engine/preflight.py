@@ -21,9 +21,7 @@ def prepare_data(
     """Checks the data against the model and the threat, and returns both ready for use."""
     target = None if target is None else to_numpy(target, "target")
     if y is None:
-        if shuffles(x) and (ids is not None or np.ndim(target)):
-            raise InputError("the loader shuffles, so ids and targets would go with the wrong examples")
-        x, y = read_batches(x)
+        x, y = read_loader(x, target, ids)
     inputs = fit(model.current(), as_array(x))
     layouts.require_pixels(model, inputs.shape, threat)
     threat = layouts.in_model_layout(threat, inputs).bind(inputs.shape, eps)
@@ -46,6 +44,13 @@ def prepare_data(
     if ids.shape != labels.shape or ids.dtype.kind not in "iu":
         raise InputError(f"ids must hold one whole number for each of the {len(labels)} examples")
     return Dataset(inputs, labels, ids.astype(np.int64), targets), threat
+
+
+def read_loader(loader: Any, target: Any, ids: Any) -> tuple[Any, Any]:
+    """Reads an iterable of batches, unless its order would not be that of the targets or ids."""
+    if shuffles(loader) and (ids is not None or np.ndim(target)):
+        raise InputError("the loader shuffles, so ids and targets would go with the wrong examples")
+    return read_batches(loader)
 
 
 def count_classes(model: Classifier, inputs: Inputs) -> int:

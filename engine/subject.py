@@ -1,13 +1,15 @@
 """A model on a set of examples, examined once and then ready for any number of attacks."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from jostle.engine import findings, programs
-from jostle.engine.adaptive import head
+from jostle.engine.adaptive import duplicates, head
 from jostle.engine.adaptive.lenses import Lenses
 from jostle.engine.adaptive.views import with_fresh_draws
 from jostle.engine.classifier import Classifier
@@ -17,6 +19,7 @@ from jostle.engine.errors import InputError
 from jostle.engine.findings import Finding
 from jostle.engine.hosts import Hosts
 from jostle.engine.keys import derive_key
+from jostle.engine.logits import rows_differ
 from jostle.engine.search.entries import unpack_verdicts
 from jostle.engine.search.harvest import SELECTION_DRAWS
 from jostle.engine.search.layout import choose_layout
@@ -65,7 +68,7 @@ class Subject:
         surrogate: Classifier | None = None,
     ) -> None:
         self.data, self.threat, self.seed, self.batch_size = data, threat, seed, batch_size
-        self.layout = choose_layout(model.current(), data.inputs.shape, batch_size, devices)
+        self.layout = choose_layout(model, data.inputs.shape, batch_size, devices)
         self.model, self.surrogate, self.verifier = model, surrogate, self._verifier(model)
         self.spare: Classifier | None = None
         if surrogate is not None:
@@ -140,7 +143,10 @@ class Subject:
         if self.undeclared:
             noticed.append(findings.UNDECLARED_RANDOMNESS)
         if clean.model is not self.model:
-            message = "the model ends in a softmax or a similar step; the logits before it were attacked"
+            message = (
+                "the model ends in a softmax, a mask, a copied class or a similar step; "
+                "the logits before it were attacked"
+            )
             noticed.append(Finding("probabilities", "note", message))
         correct = np.array([verdict.correct for verdict in clean.verdicts])
         noticed += findings.about_accuracy(correct, clean.logits.shape[1], self.model.clean_accuracy)
@@ -153,10 +159,34 @@ class Subject:
         sizes = (layout.verifier_batch, layout.streams)
         return Verifier(model, self.threat, self.data, self.seed, *sizes, winograd.compiler_options(layers))
 
+    @contextlib.contextmanager
+    def _verifier_of(self, model: Classifier) -> Iterator[Verifier]:
+        """Gives a verifier of any model, whose passes count as this subject's."""
+        verifier = self.verifier if model is self.model else self._verifier(model)
+        yield verifier
+        if verifier is not self.verifier:
+            self.verifier.forwards += verifier.forwards
+
     def _clean_pass(self, model: Classifier) -> CleanPass:
-        clean, shape = self._score(model), self.data.inputs.shape
         if model.labels_only:
+            return self._score(model)
+        clean = self._with_logits(model)
+        if np.array_equal(duplicates.find_originals(clean.logits), np.arange(clean.logits.shape[1])):
             return clean
+        # A few clean inputs can make classes look alike by chance.
+        x = self.data.inputs.read(np.arange(_SAMPLE) % len(self.data))
+        reach = np.ptp(x) or 1.0
+        noise = np.random.default_rng(0).uniform(-reach, reach, x.shape).astype(x.dtype)
+        noisy = np.clip(x + noise, *self.threat.bounds or (None, None))
+        with self._verifier_of(clean.model) as verifier:
+            others = verifier.scores(noisy, np.tile(derive_key("probe"), (_SAMPLE, 1))).logits[:, 0]
+        if distinct := duplicates.without_copies(clean.model, np.concatenate([clean.logits, others])):
+            return clean._replace(model=distinct, logits=self._score(distinct).logits)
+        return clean
+
+    def _with_logits(self, model: Classifier) -> CleanPass:
+        """The clean pass, with logits in place of any probabilities."""
+        clean, shape = self._score(model), self.data.inputs.shape
         finite = clean.logits[np.isfinite(clean.logits).all(axis=1)]
         if (
             _within_0_and_1(finite)
@@ -176,7 +206,6 @@ class Subject:
 
     def _score(self, model: Classifier) -> CleanPass:
         """Scores every clean input, on the draws that candidates will be compared on."""
-        verifier = self.verifier if model is self.model else self._verifier(model)
 
         def score(index: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Verdict]]:
             x = self.data.inputs.read(index)
@@ -189,9 +218,8 @@ class Subject:
                 verifier.verdicts(index, x, scores),
             )
 
-        logits, refusal, verdicts = zip(*verifier.map(score), strict=True)
-        if verifier is not self.verifier:
-            self.verifier.forwards += verifier.forwards
+        with self._verifier_of(model) as verifier:
+            logits, refusal, verdicts = zip(*verifier.map(score), strict=True)
         joined = [verdict for part in verdicts for verdict in part]
         return CleanPass(model, np.concatenate(logits), joined, np.concatenate(refusal))
 
@@ -209,11 +237,9 @@ def _draws_its_own(verifier: Verifier, data: Dataset) -> bool:
     first, again, beside_others, moved = (
         verifier.scores(batch, keys).logits[:, 0] for batch in (x, x, company, np.roll(x, 1, 0))
     )
-    finite = first[np.isfinite(first)]
-    tolerance = _BATCH_TOLERANCE * np.ptp(finite) + 1e-5 * np.abs(finite).max() if len(finite) else 0
 
     def differs(other: np.ndarray) -> bool:
-        return not np.allclose(first[: len(other)], other, rtol=0, atol=tolerance, equal_nan=True)
+        return bool(rows_differ(first, other, _BATCH_TOLERANCE).any())
 
     if differs(beside_others[:1]) and not differs(again):
         raise InputError(

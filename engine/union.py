@@ -9,11 +9,10 @@ import numpy as np
 
 from jostle.engine import preflight
 from jostle.engine.attacks.catalogue import resolve_attack
-from jostle.engine.batches import read_batches
 from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import Radius, format_epsilon
 from jostle.engine.errors import InputError
-from jostle.engine.evaluate import evaluate, radii_under
+from jostle.engine.evaluate import evaluate, radii_under, require_classifier
 from jostle.engine.results.result import Result, Status, clopper_pearson
 from jostle.engine.results.subjects import same_subject
 from jostle.engine.threats import Threat
@@ -117,8 +116,9 @@ def evaluate_union(
         out: Each evaluation is saved, and resumed, in a numbered folder inside this one.
         **options: As for `evaluate`.
     """
+    require_classifier("model", model)
     if y is None:
-        x, y = read_batches(x)
+        x, y = preflight.read_loader(x, options.get("target"), options.get("ids"))
     members = []
     for member in threats:
         threat, eps = member if isinstance(member, tuple | list) and len(member) == 2 else (member, None)

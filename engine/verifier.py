@@ -13,6 +13,7 @@ from jax import Array
 from jostle.engine.classifier import Classifier
 from jostle.engine.data import Dataset
 from jostle.engine.keys import derive_key
+from jostle.engine.logits import rows_differ
 from jostle.engine.measures import Limits, measure
 
 T = TypeVar("T")
@@ -83,6 +84,32 @@ class Verifier:
         joined = np.concatenate([np.stack(part, axis=1) for part in parts])[: len(x)]
         return Scores(joined[..., :-1], joined[..., -1])
 
+    def agrees(
+        self,
+        model: Classifier,
+        forward: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        batch: int,
+        share: float,
+    ) -> bool:
+        """Whether `forward(x, key data)` gives the logits of `model`, to within this share of their range.
+
+        It is tried on one batch of examples. Every other row has noise, so that no feature is always zero.
+        """
+        index = np.arange(batch) % len(self._data)
+        x, keys = np.array(self._data.inputs.read(index)), self.keys(index, "probe")
+        noise = np.random.default_rng(0).uniform(x.min(), x.max(), x[1::2].shape)
+        x[1::2] = np.clip(0.9 * x[1::2] + 0.1 * noise, *self._limits.bounds or (None, None))
+        own = (
+            self
+            if model is self._model
+            else Verifier(model, self._limits, self._data, self._seed, self.batch)
+        )
+        rows = min(batch, max(self.batch, 4))
+        expected = own.scores(x[:rows], keys[:rows]).logits[:, 0]
+        found = forward(x, np.asarray(_draw_keys(keys, np.uint32(0))) if model.stochastic else keys)
+        self.forwards += batch + (own is not self) * own.forwards
+        return not rows_differ(expected, found[:rows], share).any()
+
     def map(self, function: Callable[[np.ndarray], T]) -> list[T]:
         """Calls `function` on the positions of all the examples, a few batches at a time on each thread."""
         executor = concurrent.futures.ThreadPoolExecutor(self._threads)
@@ -142,6 +169,11 @@ class Verifier:
         )
 
 
+def _draw_keys(key_data: Any, draw: Any) -> Array:
+    keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    return jax.random.key_data(jax.vmap(jax.random.fold_in, in_axes=(0, None))(keys, draw))
+
+
 def _compile(
     model: Classifier, batch: int, shape: tuple[int, ...], options: dict[str, Any] | None
 ) -> Callable[..., Array]:
@@ -150,9 +182,7 @@ def _compile(
     program = trace.program
 
     def forward(weights: list[Array], x: Array, key_data: Array, draw: Array) -> Array:
-        keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-        keys = jax.vmap(jax.random.fold_in, in_axes=(0, None))(keys, draw)
-        logits, *rest = jax.core.eval_jaxpr(program.jaxpr, weights, x, jax.random.key_data(keys))
+        logits, *rest = jax.core.eval_jaxpr(program.jaxpr, weights, x, _draw_keys(key_data, draw))
         return jnp.column_stack([logits, jnp.zeros(batch) if trace.outputs.refusal is None else rest[0]])
 
     # Weights that the user left on another device, or sharded, would drag the inputs after them.

@@ -18,6 +18,7 @@ from jostle.engine.report import annexes, sheets
 from jostle.engine.results.places import MANIFEST, locate
 from jostle.engine.results.result import Result
 from jostle.engine.results.store import load_result
+from jostle.engine.results.subjects import same_code
 from jostle.experiments import arguments, display, options, room
 
 
@@ -85,11 +86,12 @@ def run(values: flags.FlagValues, positional: list[str]) -> int:
 
 
 def _attack(values: flags.FlagValues, certificate: Certificate, shared: dict[str, Any]) -> Result:
-    """An evaluation of something else in the folder is left as it is."""
+    """An evaluation of something else, or by other attack code, in the folder is left as it is."""
     if values.out:
         (place := locate(values.out)).fetch()
         if (place.folder / MANIFEST).exists():
-            if certificate.speaks_of(saved := load_result(place.folder)):
+            saved = load_result(place.folder)
+            if certificate.speaks_of(saved) and same_code(saved.settings, certificate.settings):
                 return saved
             shared = shared | {"out": None}
     with display.progress_bar(certificate.eps) as progress:

@@ -18,7 +18,8 @@ import platformdirs
 from absl import flags
 
 from jostle.engine.certificates.certificate import ContradictionError
-from jostle.engine.errors import EvaluationWarning, InputError
+from jostle.engine.errors import EvaluationWarning, InputError, first_line
+from jostle.engine.host_code import is_from_model, own_errors
 from jostle.experiments import cluster
 
 COMMANDS = {
@@ -126,7 +127,7 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
     # A scheduler that pre-empts a job sends SIGTERM first, and an interrupted run saves its progress.
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _model_errors():
             warnings.simplefilter("always", EvaluationWarning)
             warnings.showwarning = _show_warning
             status: int = script.run(values, _parse(values, argv))
@@ -137,7 +138,6 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
         print(f"FAILED: {error}", file=sys.stderr)
         return cluster.leave(1)
     except jax.errors.JaxRuntimeError as error:
-        # The message of a failed callback is a traceback, which ends in its cause.
         print(
             f"jostle: the model failed while running: {str(error).strip().splitlines()[-1]}", file=sys.stderr
         )
@@ -148,6 +148,17 @@ def run_script(module_name: str, argv: Sequence[str]) -> int:
     finally:
         signal.signal(signal.SIGTERM, on_terminate)
         gc.unfreeze()
+
+
+@contextlib.contextmanager
+def _model_errors() -> Iterator[None]:
+    try:
+        with own_errors():
+            yield
+    except Exception as error:
+        if isinstance(error, InputError) or not is_from_model(error):
+            raise
+        raise InputError(f"the model failed while running: {first_line(error)}") from error
 
 
 def _parse(values: flags.FlagValues, argv: Sequence[str]) -> list[str]:

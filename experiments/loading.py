@@ -76,7 +76,7 @@ def stored_from_python(spec: str, input_shape: Sequence[int] | None) -> StoredMo
 
 
 def _imported(spec: str, module: Any, example_shape: Callable[[], tuple[int, ...]] | None) -> Classifier:
-    from jostle.models.torch_import.modules import fitting_shape  # It imports PyTorch.
+    from jostle.models.torch_import.layouts import fitting_shape  # It imports PyTorch.
 
     if example_shape is None:
         raise InputError(

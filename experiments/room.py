@@ -4,11 +4,11 @@ from pathlib import Path
 
 from jostle.engine.files import LOCK, Outputs
 from jostle.engine.report import pages
-from jostle.engine.results.places import MANIFEST, PROGRESS, REPLACEMENT, STATE
+from jostle.engine.results import runs
 
 
 def for_evaluation(folder: Path) -> None:
     """Refuses a folder in which a user's file has a name that an evaluation needs."""
-    Outputs(folder, "result").require_room(LOCK, MANIFEST)
-    Outputs(folder, PROGRESS).require_room(STATE, REPLACEMENT)
+    Outputs(folder, "result").require_room(LOCK)
+    runs.require_room(folder)
     pages.require_room(folder)

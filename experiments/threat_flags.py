@@ -31,7 +31,7 @@ def define_shapes(values: flags.FlagValues) -> None:
     define.count(
         "stride",
         None,
-        "For patches, the step between positions. By default 1; for universal_patch, 1/8 of the image.",
+        "For patches, the step between positions. By default 1, which allows every position.",
     )
 
 

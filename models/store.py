@@ -183,7 +183,7 @@ def is_imported(model: Classifier) -> bool:
 
 def as_stored(model: Classifier) -> StoredModel:
     """Returns what `from_torch` made a classifier of. Refuses one with steps that the graph lacks."""
-    if not is_imported(model) or not isinstance(apply := model.apply, _Normalised):
+    if not is_imported(model) or not isinstance(apply := model.current().apply, _Normalised):
         raise InputError("only a model as from_torch gave it can be saved, with nothing put around it")
     return dataclasses.replace(
         apply.stored,

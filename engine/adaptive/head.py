@@ -1,7 +1,7 @@
 """The logits from before a final softmax, or any other last step that only hides them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,20 @@ from jostle.engine.adaptive.views import single, view
 from jostle.engine.classifier import Classifier
 
 _HARMLESS = {"reshape", "squeeze", "broadcast_in_dim", "transpose", "copy", "add", "sub", "mul", "div"}
+# Steps that flatten the gradient. Getting past them is worth logits that only roughly give the prediction.
+_FLATTENING = {"exp", "logistic", "tanh", "round", "floor", "ceil", "sign", "argmax", "sort"}
 _TRIALS, _AGREEMENT = 64, 0.7
+# A class that cannot win with either of these leads is masked.
+_LEADS = (10.0, 1e4)
+_MOST_CLASSES = 2**15
 LEAST_PROBABILITY = 1e-30
 
 
 def before_softmax(model: Classifier, shape: tuple[int, ...]) -> Classifier | None:
     """Returns the model without the non-linear steps after its last weights, or None if it has none.
 
-    The prediction is always the true model's, also where those steps change it.
+    Where those steps mask, drop or reorder classes, so do the logits returned. The prediction is always the
+    true model's.
     """
 
     def build() -> Classifier | None:
@@ -31,11 +37,9 @@ def before_softmax(model: Classifier, shape: tuple[int, ...]) -> Classifier | No
         if _ends_in_weights(jaxpr):
             return None
         try:
-            program = single(model, shape)
-            position = next((cut for cut in _candidates(program.jaxpr) if _keeps_order(program, cut)), None)
-            if position is None:
+            if (head := _choose(single(model, shape))) is None:
                 return None
-            found = view(model, lambda program, x, key: _with_head(program, position, x, key))
+            found = view(model, lambda program, x, key: _with_head(program, head, x, key))
             found.trace(2, shape)
         except Exception:  # The user's code may not work on one example, or under vmap.
             return None
@@ -62,30 +66,64 @@ def _ends_in_weights(jaxpr: Jaxpr) -> bool:
     return True
 
 
+class _Head(NamedTuple):
+    """A value of the program that can stand for the logits.
+
+    Attributes:
+        position: Of the equation that gives it.
+        sources: For each class of the model, its entry in that value; -1 for one that is never predicted.
+        exact: Whether the largest of those entries was the prediction in every trial.
+    """
+
+    position: int
+    sources: np.ndarray
+    exact: bool
+
+
+def _choose(program: ClosedJaxpr) -> _Head | None:
+    jaxpr, rough = program.jaxpr, None
+    for position in _candidates(jaxpr):
+        if (head := _examine(program, position)) and head.exact:
+            return head
+        later = jaxpr.replace(eqns=[jaxpr.eqns[p] for p in programs.path(jaxpr) if p > position])
+        if head and any(each.primitive.name in _FLATTENING for each in programs.equations(later)):
+            rough = head if rough is None else rough
+    return rough
+
+
 def _candidates(jaxpr: Jaxpr) -> list[int]:
-    """The cuts that hold one float per class, and that are followed by no weights and no randomness."""
-    arrays: list[Any] = [*jaxpr.constvars, jaxpr.outvars[0]]
-    *constants, logits = arrays
-    learned = programs.dependents(jaxpr, [jaxpr.invars[1], *(c for c in constants if c.aval.size > 1)])
-    learned -= programs.dependents(jaxpr, jaxpr.invars[:1])
-    positions = programs.path(jaxpr)
-    start = max(
-        (p for p in positions if learned.intersection(programs.variables(jaxpr.eqns[p].invars))), default=-1
-    )
-    end = max((p for p in positions if jaxpr.eqns[p].primitive.name not in _HARMLESS), default=-1)
+    """The vectors that all of the output depends on, and that a non-linear step follows.
+
+    No layer and no random draw may come after one, and no weights between it and that step.
+    """
+    positions, constants = programs.path(jaxpr), list[Any](jaxpr.constvars)
+
+    def reading(sources: Sequence[Any]) -> list[int]:
+        names = programs.dependents(jaxpr, sources) - programs.dependents(jaxpr, jaxpr.invars[:1])
+        return [p for p in positions if names.intersection(programs.variables(jaxpr.eqns[p].invars))]
+
+    layers = [p for p in positions if jaxpr.eqns[p].primitive in programs.MATMULS]
+    start = max([-1, *layers, *reading(jaxpr.invars[1:])])
+    steps = [p for p in positions if jaxpr.eqns[p].primitive.name not in _HARMLESS]
+    weighted = set(reading([constant for constant in constants if constant.aval.size > 1])) - set(steps)
     avals: dict[int, Any] = {cut: jaxpr.eqns[cut].outvars[0].aval for cut in programs.cuts(jaxpr)}
     return [
         cut
         for cut, aval in avals.items()
-        if start <= cut < end and aval.size == logits.aval.size and jnp.issubdtype(aval.dtype, jnp.floating)
+        if cut >= start
+        and 1 < aval.size == max(aval.shape) <= _MOST_CLASSES
+        and jnp.issubdtype(aval.dtype, jnp.floating)
+        and min((p for p in (*steps, *weighted) if p > cut), default=None) in steps
     ]
 
 
-def _keeps_order(program: ClosedJaxpr, position: int) -> bool:
-    """Whether the largest entry at a cut usually becomes the prediction."""
+def _examine(program: ClosedJaxpr, position: int) -> _Head | None:
+    """Tries values at a cut, to find which class each entry stands for and whether the largest one wins."""
     avals: list[Any] = [program.jaxpr.eqns[position].outvars[0].aval, *program.in_avals]
     cut, *inputs = avals
 
+    @jax.jit
+    @jax.vmap
     def tail(values: Array) -> Any:
         def rule(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
             results = programs.bind(equation, arguments)
@@ -95,23 +133,61 @@ def _keeps_order(program: ClosedJaxpr, position: int) -> bool:
 
         return programs.run(program, [jnp.zeros(aval.shape, aval.dtype) for aval in inputs], rule)[0][0]
 
-    trials = np.random.default_rng(0).normal(0, 3, (_TRIALS, cut.size)).astype(np.float32)
-    outputs = np.asarray(jax.jit(jax.vmap(tail))(trials))
-    return bool(np.mean(outputs.argmax(axis=1) == trials.argmax(axis=1)) >= _AGREEMENT)
+    def trials(background: np.ndarray, entries: np.ndarray, top: Any) -> Iterator[np.ndarray]:
+        """Yields the outputs, in batches, with each of `entries` in turn set to `top`."""
+        for batch in np.resize(entries, (-(-len(entries) // _TRIALS), _TRIALS)):
+            values = np.array(np.broadcast_to(background, (_TRIALS, cut.size)), np.float32)
+            values[np.arange(_TRIALS), batch] = top
+            yield np.asarray(tail(values))
+
+    def winners(background: np.ndarray, lead: float) -> np.ndarray:
+        outputs = trials(background, np.arange(cut.size), lead)
+        found = [np.where(each.max(axis=1) > each.min(axis=1), each.argmax(axis=1), -1) for each in outputs]
+        return np.concatenate(found)[: cut.size]
+
+    # If an entry is masked, the winner changes with the order of the others.
+    classes, ramp = np.full(cut.size, -1), -np.linspace(1, 2, cut.size)
+    for lead in _LEADS:
+        if (classes < 0).any():
+            one, other = winners(ramp, lead), winners(ramp[::-1], lead)
+            classes = np.where((classes < 0) & (one == other), one, classes)
+    live = np.flatnonzero(classes >= 0)
+    if len(live) < 2 or len(set(classes[live])) < len(live):
+        return None
+
+    def agreement(lead: float) -> tuple[float, float]:
+        """How often an entry with this lead is the prediction, and how often it is at least level with it."""
+        outputs = trials(noise, entries, noise[:, live].max(axis=1) + lead)
+        wanted, won, level = iter(classes[entries].reshape(-1, _TRIALS)), [], []
+        for each, expected in zip(outputs, wanted, strict=True):
+            won.append(each.argmax(axis=1) == expected)
+            level.append(each[np.arange(_TRIALS), expected] == each.max(axis=1))
+        return float(np.mean(won)), float(np.mean(level))
+
+    noise = np.random.default_rng(0).normal(0, 3, (_TRIALS, cut.size))
+    entries = np.resize(live, _TRIALS * (1 + len(live) // _TRIALS))
+    if agreement(1.0)[0] < _AGREEMENT:
+        return None
+    sources = np.full(program.out_avals[0].shape[1], -1)
+    sources[classes[live]] = live
+    return _Head(position, sources, agreement(1e-3)[1] == 1)
 
 
-def _with_head(program: ClosedJaxpr, position: int, x: Array, key_data: Array) -> Sequence[Any]:
+def _with_head(program: ClosedJaxpr, head: _Head, x: Array, key_data: Array) -> Sequence[Any]:
     seen = []
 
     def rule(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
         results = programs.bind(equation, arguments)
-        if equation is program.jaxpr.eqns[position]:
+        if equation is program.jaxpr.eqns[head.position]:
             seen.append(results[0])
         return results
 
     true, *rest = programs.run(program, [x, key_data], rule)
-    head = seen[0].reshape(true.shape).astype(true.dtype)
-    predicted = jnp.arange(true.size) == jnp.argmax(true)
-    overruled = predicted & (jnp.argmax(head) != jnp.argmax(true))
-    lift = jnp.where(overruled, head.max() - head + 1e-3 * jnp.abs(head).max(), 0)
-    return [stand_in(jnp.where(jnp.isfinite(true.max()), head + lift, jnp.nan), head), *rest]
+    inner = seen[0].reshape(1, -1).astype(true.dtype)
+    if not np.array_equal(head.sources, np.arange(inner.size)):
+        inner = inner[:, np.maximum(head.sources, 0)]
+    logits = jnp.where(head.sources >= 0, inner, -jnp.inf)
+    top, size = logits.max(), jnp.abs(jnp.where(head.sources >= 0, inner, 0)).max()
+    overruled = (jnp.arange(true.size) == jnp.argmax(true)) & (jnp.argmax(logits) != jnp.argmax(true))
+    logits = jnp.where(overruled, top + 1e-3 * size, logits)
+    return [stand_in(jnp.where(jnp.isfinite(true.max()), logits, jnp.nan), inner), *rest]

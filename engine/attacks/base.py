@@ -74,6 +74,7 @@ class Reply(NamedTuple):
         gradient: Of the loss, with no NaN in it. Zeros for a kernel that asks for no gradient.
         number: How many queries came before this one.
         key: For whatever this step draws.
+        clearance: The margin that makes a break safe from rounding.
     """
 
     logits: Array
@@ -82,6 +83,7 @@ class Reply(NamedTuple):
     gradient: Array
     number: Array
     key: Array
+    clearance: Array | float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -333,7 +335,7 @@ def cosine(progress: Array) -> Array:
 
 def rival_count(ledger: Ledger, most: int = MAX_RIVALS) -> int:
     """How many wrong classes there are to aim at in turn; none if the user has set the target."""
-    return 0 if ledger.targeted else min(ledger.classes - 1, most)
+    return 0 if ledger.targeted else min(ledger.unmasked_classes - 1, most)
 
 
 def rival_ranks(ledger: Ledger, most: int) -> Sequence[int]:

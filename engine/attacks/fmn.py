@@ -50,9 +50,9 @@ class FMNKernel(Kernel[FMNState]):
         decay = cosine(reply.number / (task.queries - 1))
         fraction, change = (last + (first - last) * decay for first, last in (_STEP_FRACTION, _RADIUS_CHANGE))
         # Only the aimed-at class steers the radius. Another one that leads is a break all the same.
-        crossed, distance = reply.loss > 0, threat.distance(task.x, state.x)
+        crossed, distance = reply.loss > reply.clearance, threat.distance(task.x, state.x)
         nearest = jnp.where(crossed, jnp.minimum(distance, state.nearest), state.nearest)
-        estimate = distance + threat.linear_distance(reply.gradient, -reply.loss)
+        estimate = distance + threat.linear_distance(reply.gradient, reply.clearance - reply.loss)
         grown = jnp.where(
             jnp.isfinite(nearest), jnp.minimum(state.radius * (1 + change), nearest), estimate * (1 + change)
         )

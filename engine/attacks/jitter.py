@@ -1,8 +1,8 @@
 """PGD that takes each gradient at a noisy copy of its iterate, often well outside the ball.
 
-A model trained against one norm can be flat around the data, so that gradients inside a ball of another
-norm lead nowhere. Noise reaches past the flat part, and short steps average it out. The noise fades, and
-the last queries are the iterates themselves.
+A model can be flat around the data, so that gradients inside the ball lead nowhere, and a ReLU network has
+many small local maxima. Noise reaches past both, and momentum averages it out. The noise fades, and the last
+queries are the iterates themselves.
 """
 
 import dataclasses
@@ -16,38 +16,46 @@ from jax import Array
 from jostle.engine.attacks.base import Kernel, Reply, Task, cosine
 from jostle.engine.threats import Ball
 
-_NOISY_SHARE = 0.85
+_NOISY_SHARE = 0.8
+_MOMENTUM = 0.4
 
 
 class Knobs(NamedTuple):
-    """At first the noise is `noise` times as long as the perturbation, and a step `step_fraction` epsilon."""
+    """At first the noise is `noise` times as long as the perturbation, and a step `step_fraction` epsilon.
+
+    With no random start, a run may start from outside the ball.
+    """
 
     noise: Any
     step_fraction: Any
+    random_start: Any = True
 
 
 class JitterState(NamedTuple):
     x: Array
     iterate: Array
+    velocity: Array
     noisy: Array
 
 
 @dataclasses.dataclass(frozen=True)
 class JitterKernel(Kernel[JitterState]):
     def init(self, threat: Ball, task: Task, classes: int) -> JitterState:
-        start = threat.sample(task.key, task.x, task.eps)
-        return JitterState(start, start, jnp.array(False))
+        random = task.unpack(Knobs).random_start > 0
+        start = jnp.where(random, threat.sample(task.key, task.x, task.eps), task.start)
+        return JitterState(start, start, jnp.zeros_like(start), ~random)
 
     def step(self, threat: Ball, task: Task, state: JitterState, reply: Reply) -> JitterState:
         knobs, progress = task.unpack(Knobs), reply.number / (task.queries - 1)
-        decay = cosine(progress)
-        move = knobs.step_fraction * task.eps * decay * threat.steepest(reply.gradient)
+        velocity = _MOMENTUM * state.velocity + (1 - _MOMENTUM) * reply.gradient
+        move = knobs.step_fraction * task.eps * cosine(progress) * threat.steepest(velocity)
         iterate = threat.project(task.x, state.iterate + move, task.eps)
-        size = knobs.noise * decay * jnp.linalg.norm((iterate - task.x).ravel())
-        noise = size / math.sqrt(task.x.size) * jax.random.normal(reply.key, task.x.shape, task.x.dtype)
-        noisy = progress < _NOISY_SHARE
+        length = knobs.noise * (1 - progress / _NOISY_SHARE) * jnp.linalg.norm((iterate - task.x).ravel())
+        # Uniform draws from -1 to 1 have a variance of a third.
+        draws = jax.random.uniform(reply.key, task.x.shape, task.x.dtype, -1, 1)
+        noise, noisy = length * math.sqrt(3 / task.x.size) * draws, progress < _NOISY_SHARE
         query = jnp.where(noisy, jnp.clip(iterate + noise, *threat.box(task.x)), iterate)
-        return JitterState(query, iterate, noisy)
+        return JitterState(query, iterate, velocity, noisy)
 
     def scouting(self, state: JitterState) -> Array:
         return state.noisy

@@ -1,13 +1,16 @@
 """Attacks that choose a patch's position and contents for each example."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # It loads `spatial` on first use.
 from jax import Array
 
 from jostle.engine.attacks.base import (
@@ -29,8 +32,15 @@ from jostle.engine.threats.patches import square
 
 # As shares of the box: a step falls along a cosine from the first to the second.
 _STEP = (1.0, 0.02)
-_MOMENTUM = 0.5
-_SURVEY_STEPS = 6
+_MOMENTUM = 0.7
+# A run starts near the middle of the box, as a model can be flat towards its ends.
+_START = (0.4, 0.6)
+# Longer runs take their gradients at noisy contents, as wide as these shares of the box in turn. The noise
+# is gone after this share of the run.
+_NOISES, _NOISY_SHARE = (1.5, 0.7, 1.0), 0.8
+_SURVEY_STEPS = 4
+# Of each finer grid. That is every position of a 32x32 image.
+_MOST_SURVEYED = 1024
 # A search proposes a new position this often, and otherwise repaints a square whose side shrinks.
 _MOVE_SHARE, _FIRST_SIDE, _PATIENCE = 0.15, 0.6, 200
 
@@ -38,6 +48,7 @@ _MOVE_SHARE, _FIRST_SIDE, _PATIENCE = 0.15, 0.6, 200
 class Knobs(NamedTuple):
     top: Any
     left: Any
+    noise: Any = 0.0
 
 
 class PaintState(NamedTuple):
@@ -51,19 +62,22 @@ class PaintKernel(Kernel[PaintState]):
     """Sign steps with momentum on the contents at one position."""
 
     def init(self, threat: Patch, task: Task, classes: int) -> PaintState:
-        shares = jax.random.uniform(task.key, task.x.shape)
-        return PaintState(threat.paste(task.x, shares, task.unpack(Knobs), task.eps), shares, 0 * shares)
+        shares = jax.random.uniform(task.key, task.x.shape, task.x.dtype, *_START)
+        return PaintState(threat.paste(task.x, shares, task.unpack(Knobs)[:2], task.eps), shares, 0 * shares)
 
     def step(self, threat: Patch, task: Task, state: PaintState, reply: Reply) -> PaintState:
-        size = _STEP[1] + (_STEP[0] - _STEP[1]) * cosine(reply.number / (task.queries - 1))
+        knobs, progress = task.unpack(Knobs), reply.number / (task.queries - 1)
+        size = _STEP[1] + (_STEP[0] - _STEP[1]) * cosine(progress)
         velocity = _MOMENTUM * state.velocity + reply.gradient
         shares = jnp.clip(state.shares + size * jnp.sign(velocity), 0, 1)
-        return PaintState(threat.paste(task.x, shares, task.unpack(Knobs), task.eps), shares, velocity)
+        width = knobs.noise * jnp.maximum(1 - progress / _NOISY_SHARE, 0)
+        noisy = shares + width * jax.random.uniform(reply.key, shares.shape, shares.dtype, -1, 1)
+        return PaintState(threat.paste(task.x, noisy, knobs[:2], task.eps), shares, velocity)
 
 
 @dataclasses.dataclass(frozen=True)
 class PatchPGD(Attack):
-    """A few gradient steps at every position of the grid, then longer runs at the most promising ones.
+    """A few gradient steps at each position, from coarse to fine, and longer runs at the most promising.
 
     Attributes:
         steps: Of a longer run.
@@ -83,35 +97,94 @@ class PatchPGD(Attack):
 
     def rounds(self, ledger: Ledger, threat: Patch) -> Iterator[Round]:
         for eps in filter(None, ledger.eps):
-            corners = threat.corners(ledger.data.inputs.shape, eps).tolist()
-            margins = np.full((len(ledger.data), len(corners)), -np.inf, np.float32)
-            yield Round(PaintKernel(), self._survey(ledger, eps, corners, margins))
-            best = np.argsort(-margins, axis=1, kind="stable")[:, : self.positions]
-            yield Round(PaintKernel(), self._refine(ledger, eps, corners, best))
+            yield from PatchSurvey(self, ledger, threat, eps, ledger.unbroken(eps)).rounds()
 
     def expected_queries(self, ledger: Ledger, threat: Patch) -> float:
         longer, shape = self.positions * self.restarts * (self.steps + 1), ledger.data.inputs.shape
         return sum(
-            len(ledger.unbroken(eps)) * (len(threat.corners(shape, eps)) * (_SURVEY_STEPS + 1) + longer)
+            len(ledger.unbroken(eps)) * (min(len(grid), _MOST_SURVEYED) * (_SURVEY_STEPS + 1) + longer)
             for eps in filter(None, ledger.eps)
+            for grid in threat.grids(shape, eps)
         )
 
-    def _survey(self, ledger: Ledger, eps: float, corners: list[Any], margins: np.ndarray) -> Iterator[Item]:
-        def note(example: int, place: int, outcome: Outcome) -> None:
-            margins[example, place] = outcome.margin
 
-        for place, corner in enumerate(corners):
-            run = Run("patch survey", place, _SURVEY_STEPS + 1, corner)
-            for example in ledger.unbroken(eps).tolist():
+class PatchSurvey:
+    """`PatchPGD` on some examples at one epsilon. It remembers how near each position came to a break."""
+
+    def __init__(
+        self, attack: PatchPGD, ledger: Ledger, threat: Patch, eps: float, examples: np.ndarray
+    ) -> None:
+        self._attack, self._ledger, self._eps = attack, ledger, eps
+        grids = threat.grids(ledger.data.inputs.shape, eps)
+        self._corners, self._ends = np.concatenate(grids), np.cumsum([len(grid) for grid in grids])
+        # Per example, the best margin at each position that has been tried, and the longer runs made there.
+        self._margins: dict[int, dict[int, float]] = {example: {} for example in examples.tolist()}
+        self._runs: collections.Counter[tuple[int, int]] = collections.Counter()
+
+    def rounds(self) -> Iterator[Round]:
+        for end in self._ends.tolist():
+            yield self._survey(end)
+            yield self._refine(self._attack.positions)
+
+    def more(self, times: int) -> Iterator[Round]:
+        """Surveys positions that a large image has left, and makes `times` as many longer runs again."""
+        for _ in range(times):
+            yield self._survey(len(self._corners))
+        yield self._refine(times * self._attack.positions)
+
+    def _survey(self, end: int) -> Round:
+        def runs(example: int) -> Iterator[tuple[int, Run]]:
+            for place in self._untried(example, end).tolist():
+                yield (
+                    place,
+                    Run("patch survey", place, _SURVEY_STEPS + 1, Knobs(*self._corners[place].tolist())),
+                )
+
+        return self._round(runs)
+
+    def _refine(self, positions: int) -> Round:
+        attack, aims = self._attack, rival_count(self._ledger) + 1
+
+        def runs(example: int) -> Iterator[tuple[int, Run]]:
+            margins = self._margins[example]
+            best = sorted(margins, key=lambda place: (-margins[place], place))[:positions]
+            for _, place in itertools.product(range(attack.restarts), best):
+                restart, (top, left) = self._runs[example, place], self._corners[place].tolist()
+                self._runs[example, place] += 1
+                knobs = Knobs(top, left, _NOISES[restart % len(_NOISES)])
+                yield place, Run(attack.name, restart, attack.steps + 1, knobs, restart % aims)
+
+        return self._round(runs)
+
+    def _untried(self, example: int, end: int) -> np.ndarray:
+        """The positions before `end` that are new. Of too many, those beside the best tried ones."""
+        tried = sorted(margins := self._margins[example])
+        places = np.setdiff1d(np.arange(end), tried)
+        if len(places) <= _MOST_SURVEYED or not tried:
+            return places
+        _, nearest = scipy.spatial.KDTree(self._corners[tried]).query(self._corners[places], k=[1, 2, 3, 4])
+        promise = np.array([*(margins[place] for place in tried), -np.inf])[nearest].max(axis=1)
+        return places[np.argsort(-promise, kind="stable")[:_MOST_SURVEYED]]
+
+    def _round(self, runs: Callable[[int], Iterator[tuple[int, Run]]]) -> Round:
+        """Gives each unbroken example its first run, then each its second, and so on."""
+        ledger, eps = self._ledger, self._eps
+        self._margins = {
+            each: margins for each, margins in self._margins.items() if ledger.is_unbroken(each, eps)
+        }
+
+        def note(example: int, place: int, outcome: Outcome) -> None:
+            margins = self._margins[example]
+            margins[place] = max(margins.get(place, -np.inf), outcome.margin)
+
+        def items(example: int) -> Iterator[Item]:
+            for place, run in runs(example):
+                if not ledger.is_unbroken(example, eps):
+                    return
                 yield Item(example, eps, run, listener=functools.partial(note, example, place))
 
-    def _refine(self, ledger: Ledger, eps: float, corners: list[Any], best: np.ndarray) -> Iterator[Item]:
-        for restart in range(self.restarts):
-            rank = restart % (rival_count(ledger) + 1)
-            for places in best.T:
-                for example in ledger.unbroken(eps).tolist():
-                    run = Run(self.name, restart, self.steps + 1, corners[places[example]], rank)
-                    yield Item(example, eps, run)
+        turns = itertools.zip_longest(*map(items, self._margins))
+        return Round(PaintKernel(), filter(None, itertools.chain.from_iterable(turns)))
 
 
 class SearchState(NamedTuple):

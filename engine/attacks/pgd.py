@@ -164,10 +164,13 @@ class PGD(RestartAttack):
         yield from dataclasses.replace(self, restarts=1, frontier=False).rounds(ledger, threat)
         attacked = np.zeros(len(ledger.data))
         # A break moves an example's frontier down, where it gets its restarts again.
-        while len(examples := np.flatnonzero(((radii := ledger.frontier()) != attacked) & (radii > 0))):
-            runs = itertools.islice(self.runs(ledger, threat), 1, None)
-            yield Round(self.kernel(threat), items_at(ledger, examples, radii, runs), series=self.series)
-            attacked = radii
+        for done_above in (np.inf, 0):
+            while len(
+                examples := np.flatnonzero(((radii := ledger.frontier(done_above)) != attacked) & (radii > 0))
+            ):
+                runs = itertools.islice(self.runs(ledger, threat), 1, None)
+                yield Round(self.kernel(threat), items_at(ledger, examples, radii, runs), series=self.series)
+                attacked = radii
 
     def runs(self, ledger: Ledger, threat: Ball) -> Iterator[Run]:
         knobs, rivals = self._knobs(), rival_count(ledger)

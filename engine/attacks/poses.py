@@ -1,4 +1,4 @@
-"""Searches over the poses of a rotation or a universal patch. They need only the model's decisions."""
+"""Searches over the poses of a rotation or a universal patch. They need no gradients."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,10 +9,12 @@ from jax import Array
 
 from jostle.engine.attacks.base import Kernel, Reply, RestartAttack, Run, Task
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import Posed
+from jostle.engine.threats import Posed, Spatial
 
 # An example's poses are shared out in runs of this many, so that a few examples can fill the lanes.
 _RUN = 155
+# A search draws this many poses anywhere. Its steps then shrink between these shares of the limits.
+_EXPLORING, _STEPS = 60, (0.4, 0.01)
 
 
 class Knobs(NamedTuple):
@@ -77,3 +79,47 @@ class WorstOf(RestartAttack):
 
     def runs(self, ledger: Ledger, threat: Posed) -> Iterator[Run]:
         return (Run(self.name, restart, self.queries, Knobs(-1)) for restart in range(self.restarts))
+
+
+class ClimbState(NamedTuple):
+    x: Array
+    pose: Array
+    best_pose: Array
+    best_loss: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class ClimbKernel(Kernel[ClimbState]):
+    uses_gradient = False
+    needs_signal = False
+
+    def init(self, threat: Spatial, task: Task, classes: int) -> ClimbState:
+        pose = threat.random_pose(task.x.shape, task.key, task.eps)
+        return ClimbState(threat.apply(task.x, pose), pose, pose, jnp.float32(-jnp.inf))
+
+    def step(self, threat: Spatial, task: Task, state: ClimbState, reply: Reply) -> ClimbState:
+        best = jnp.where(reply.loss >= state.best_loss, state.pose, state.best_pose)
+        drawn, (first, last) = threat.random_pose(task.x.shape, reply.key, task.eps), _STEPS
+        size = first * (last / first) ** ((reply.number - _EXPLORING) / (task.queries - _EXPLORING))
+        # Draws reach past the limits, since the worst pose often lies on them.
+        pose = jnp.clip(
+            jnp.where(reply.number < _EXPLORING, 1.25 * drawn, best + size * drawn), -task.eps, task.eps
+        )
+        return ClimbState(threat.apply(task.x, pose), pose, best, jnp.maximum(reply.loss, state.best_loss))
+
+    def pose(self, state: ClimbState) -> Array:
+        return state.pose
+
+
+@dataclasses.dataclass(frozen=True)
+class PoseSearch(RestartAttack):
+    """Random poses, on or off the grid, then random steps from the one that came nearest to a break."""
+
+    restarts: int = 5
+    threats = (Spatial,)
+
+    def kernel(self, threat: Spatial) -> ClimbKernel:
+        return ClimbKernel()
+
+    def runs(self, ledger: Ledger, threat: Spatial) -> Iterator[Run]:
+        return (Run(self.name, restart, _RUN) for restart in range(self.restarts))

@@ -30,6 +30,7 @@ from jostle.engine.job import Job
 from jostle.engine.report import pages
 from jostle.engine.results import runs
 from jostle.engine.results.annexes import annex
+from jostle.engine.results.subjects import same_code
 from jostle.engine.threats import Ball, Linf, Threat
 from jostle.engine.tuning.precision import FULL
 
@@ -108,7 +109,8 @@ def certify(
                 f"{out} holds a certificate that differs in {', '.join(changed)}; choose another folder, or "
                 "overwrite it"
             )
-        reusable = saved if not settings["model"]["host_code"] else None
+        current = saved and same_code(saved.settings, settings) and not settings["model"]["host_code"]
+        reusable = saved if current else None
         certificate = reusable or _prove(job, proof, settings, progress)
         certificate.save(path)
     if result is not None and certificate.speaks_of(result):

@@ -20,6 +20,7 @@ from jostle.engine.epsilons import Radius
 from jostle.engine.errors import InputError
 from jostle.engine.evaluate import prepare
 from jostle.engine.findings import Finding
+from jostle.engine.host_code import own_errors
 from jostle.engine.results.result import Result
 from jostle.engine.search.ledger import margins
 from jostle.engine.threats import Threat
@@ -62,6 +63,7 @@ class Convergence(Diagnosis):
     advice: dict[str, float]
 
 
+@own_errors()
 def check_convergence(
     model: Classifier,
     x: Any,
@@ -105,9 +107,8 @@ def _changes(attack: Attack) -> Iterator[tuple[str, float, Attack]]:
     def times(setting: str, factor: float, of: Any = attack) -> tuple[str, float, Attack]:
         return setting, factor, dataclasses.replace(of, **{setting: getattr(of, setting) * factor})
 
-    yield from (
-        times(name, factor) for name in _EFFORTS if hasattr(attack, name) for factor in _EFFORT_FACTORS
-    )
+    settings = {field.name for field in dataclasses.fields(attack)}
+    yield from (times(name, factor) for name in _EFFORTS if name in settings for factor in _EFFORT_FACTORS)
     if isinstance(attack, PGD):
         attack = attack.with_explicit_step()
     for name in ("step_size", "step_fraction"):

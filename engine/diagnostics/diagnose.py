@@ -11,6 +11,7 @@ from jostle.engine.diagnostics.trials import Trials, single_radius
 from jostle.engine.epsilons import Radius
 from jostle.engine.evaluate import prepare
 from jostle.engine.findings import Finding
+from jostle.engine.host_code import own_errors
 from jostle.engine.threats import Threat
 
 DRAWS = 50
@@ -31,6 +32,7 @@ class Diagnosis:
         return all(finding.level != "fail" for finding in self.findings)
 
 
+@own_errors()
 def diagnose(
     model: Classifier,
     x: Any,

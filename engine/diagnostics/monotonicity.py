@@ -21,6 +21,7 @@ from jostle.engine.epsilons import Radius, format_epsilon
 from jostle.engine.errors import InputError
 from jostle.engine.evaluate import prepare
 from jostle.engine.findings import Finding
+from jostle.engine.host_code import own_errors
 from jostle.engine.threats import Threat
 
 _AROUND_ONE_RADIUS = (0.25, 0.5, 0.75, 1)
@@ -46,6 +47,7 @@ class Monotonicity(Diagnosis):
     violations: tuple[Violation, ...]
 
 
+@own_errors()
 def check_monotonicity(
     model: Classifier,
     x: Any,

@@ -21,9 +21,9 @@ import safetensors.numpy
 
 from jostle.engine.data import CHUNK_BYTES
 from jostle.engine.errors import InputError
-from jostle.engine.files import Outputs, check_manifest, write_atomically
+from jostle.engine.files import Outputs, check_manifest, checksum, write_atomically
 from jostle.engine.results import fields
-from jostle.engine.results.checksums import checksum, require_unchanged
+from jostle.engine.results.checksums import require_unchanged
 from jostle.engine.results.places import PROGRESS, REPLACEMENT, STATE, Place
 from jostle.engine.results.subjects import same_code
 from jostle.engine.search.crew import Meter

@@ -8,6 +8,7 @@ from jostle.engine.adaptive.views import with_fresh_draws
 from jostle.engine.classifier import Classifier
 from jostle.engine.epsilons import format_epsilon
 from jostle.engine.errors import InputError
+from jostle.engine.logits import ROUNDING, sizes
 from jostle.engine.results.result import Result, Status
 from jostle.engine.search.layout import choose_layout
 from jostle.engine.verifier import Verifier
@@ -19,6 +20,7 @@ _CHANCE_TOLERANCE = 0.02
 def verifier_for(result: Result, model: Classifier) -> Verifier:
     """Returns the verifier of a saved run, and refuses a model other than the run's."""
     data, settings, shape = result.data, result.settings, result.data.inputs.shape
+    model = model.current()
     if settings["model"]["undeclared_randomness"]:
         model = with_fresh_draws(model)
     fits = model.input_shape is None or tuple(model.input_shape) == shape
@@ -49,19 +51,24 @@ def _claims(result: Result, verifier: Verifier, index: np.ndarray) -> Iterator[t
     if result.settings["model"]["undeclared_randomness"]:
         # Host code does not repeat its draws, so allow five standard deviations between two scorings.
         tolerance = 5 * (0.5 / draws) ** 0.5
-    clean = verifier.judge(index, result.data.inputs.read(index), "score", draws)
+    x = result.data.inputs.read(index)
+    scores = verifier.scores(x, verifier.keys(index, "score"), draws)
+    clean, rounding = verifier.verdicts(index, x, scores), ROUNDING * sizes(scores.logits[:, 0])
+    # Where no clear break was found, one may lead by so little that other hardware rounds it the other way.
+    can_tie = (np.array([verdict.margin for verdict in clean]) < -rounding) & (not result.stochastic)
     correct = np.array([verdict.correct for verdict in clean])
     yield "the clean prediction is not the recorded one", np.abs(correct - verdicts.clean[index]) <= tolerance
     for level, eps in enumerate(result.eps):
         poses = None if verdicts.pose is None else verdicts.pose[index, level]
         judged = verifier.judge(index, result.adversarial(eps, index), "score", draws, poses)
-        distance, wrong = np.array([(verdict.distance, verdict.wrong) for verdict in judged]).T
+        distance, _, wrong, _, margin, refused, _ = np.array(judged).T
+        tied = can_tie & (np.abs(margin) <= rounding) & (refused == 0)
         status, credit = result.status(eps)[index], verdicts.credit[index, level]
         at = f"at eps {format_epsilon(eps)}"
         yield f"{at}, the stored input is outside the threat set", distance <= eps
         yield (
             f"{at}, the break does not fool the model",
-            (status != Status.BROKEN) | (wrong >= 0.5 - tolerance),
+            (status != Status.BROKEN) | (wrong >= 0.5 - tolerance) | tied,
         )
         counted = (credit <= 1 - wrong + tolerance) & (
             result.stochastic | (credit == (status == Status.SURVIVED))

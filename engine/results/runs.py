@@ -56,7 +56,7 @@ class Claim:
     def commit(self, result: Result) -> None:
         from jostle.engine.report import pages  # It imports this module.
 
-        _require_room(self.place.folder)
+        require_room(self.place.folder)
         store.commit(result, self.arrays)
         try:
             pages.refresh(result, self.place.folder)
@@ -111,7 +111,7 @@ def claim(
     from jostle.engine.report import pages
 
     with unwinding_on_sigterm(), place.under_its_name(), locked(place.folder, place.name):
-        _require_room(place.folder)
+        require_room(place.folder)
         pages.require_room(place.folder)
         saved = None if overwrite else _continued_result(place, settings, model, built_in)
         name, earlier = (
@@ -129,7 +129,7 @@ def claim(
             yield Claim(place, subfolder, keeper, breaks.entries(saved) if saved else ())
 
 
-def _require_room(folder: Path) -> None:
+def require_room(folder: Path) -> None:
     """Refuses a folder in which a file of the user's has the name of one of a run's."""
     Outputs(folder, "result").require_room(MANIFEST)
     Outputs(folder, PROGRESS).require_room(STATE, REPLACEMENT)

@@ -15,10 +15,10 @@ import safetensors.numpy
 
 from jostle.engine.data import Dataset, Inputs
 from jostle.engine.errors import InputError
-from jostle.engine.files import read_manifest, write_atomically, write_manifest
+from jostle.engine.files import checksum, read_manifest, write_atomically, write_manifest
 from jostle.engine.findings import Finding
 from jostle.engine.results import arrays, consistency, fields, threats
-from jostle.engine.results.checksums import checksum, require_unchanged
+from jostle.engine.results.checksums import require_unchanged
 from jostle.engine.results.places import MANIFEST, STATE, Place, locate
 from jostle.engine.results.result import Baselines, Cost, Result, Verdicts
 from jostle.engine.results.shelf import Shelf, ShelvedArray, shard_name

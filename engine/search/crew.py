@@ -17,6 +17,7 @@ from jostle.engine.adaptive.lenses import Lens
 from jostle.engine.attacks.base import Kernel, Round
 from jostle.engine.classifier import Classifier
 from jostle.engine.errors import InputError
+from jostle.engine.findings import Finding
 from jostle.engine.search.harvest import harvest
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.ledger import Ledger, Outcome, Ticket
@@ -24,11 +25,14 @@ from jostle.engine.search.oracle import Oracle
 from jostle.engine.search.pool import Controls, Pool
 from jostle.engine.search.stream import Stream
 from jostle.engine.threats import Threat
+from jostle.engine.tuning.freeze import Frozen, as_given
 from jostle.engine.tuning.precision import FULL, PRECISIONS, frozen_at
 from jostle.engine.verifier import Verifier
 
 _TICK_SECONDS = 0.2
 _SMALL_MODEL_LANES = 32
+# Rewriting a model may change its logits by this share of their range, for rounding.
+_REWRITE_TOLERANCE = 1e-3
 # A near miss holds up its example's later outcomes, so it waits for at most this many runs per lane.
 _NEAR_MISS_WAIT = 64
 Tick = Callable[[], None]
@@ -140,7 +144,7 @@ class Crew:
         lenses = filter(None, [work.lens, *(lens for _, lens, _, _ in self._streams)])
         models = [self._ledger.lenses.true, *(model for lens in lenses for model in (lens.model, lens.guide))]
         for model in filter(None, models):
-            model.forget("frozen", "pool", "weights")
+            model.forget("frozen", "agrees", "pool", "weights")
         self._streams.clear()
         self._ledger.findings.append(findings.out_of_memory(self.layout.lanes, smaller.lanes))
         self.layout = smaller
@@ -197,9 +201,8 @@ class Crew:
         started = time.perf_counter()
         ledger = self._ledger
         owner: Classifier = ledger.lenses.true
-        sizes = (layout.per_device, ledger.data.inputs.shape, layout.platform, precision)
-        guide = frozen_at(lens.guide, *sizes) if lens.guide else None
-        oracle = Oracle(lens, frozen_at(lens.model, *sizes), guide)
+        guide = self._frozen(lens.guide, layout, precision) if lens.guide else None
+        oracle = Oracle(lens, self._frozen(lens.model, layout, precision), guide)
         pool = owner.cached(
             ("pool", layout, kernel, oracle), lambda: Pool(kernel, oracle, ledger.classes, layout)
         )
@@ -214,6 +217,23 @@ class Crew:
             refilled.result()
         self.meter.compile_seconds += time.perf_counter() - started
         return self._streams.setdefault(key, streams)
+
+    def _frozen(self, model: Classifier, layout: Layout, precision: str) -> Frozen:
+        """Returns the model rewritten for speed if that gives the model's own logits, or else as it is."""
+        shape = self._ledger.data.inputs.shape
+        frozen = frozen_at(model, layout.per_device, shape, layout.platform, precision)
+        tolerance = _REWRITE_TOLERANCE + 4 * PRECISIONS[precision].near_miss
+
+        def agrees() -> bool:
+            return self._verifier.agrees(model, frozen.forward, layout.per_device, tolerance)
+
+        # Host code that draws its own random numbers never answers the same twice.
+        if (model.stochastic and model.calls_back(shape)) or model.cached(("agrees", frozen), agrees):
+            return frozen
+        self._note(findings.REWRITE_DIFFERS)
+        return model.cached(
+            ("frozen", layout.per_device, shape), lambda: as_given(model.trace(layout.per_device, shape))
+        )
 
     def _drive(
         self,
@@ -243,16 +263,21 @@ class Crew:
                 self.meter.idle += (lane_steps - queries) * sum(price)
                 self.queries += queries
                 self.meter.rejected += int(stream.rejected.sum())
+                if stream.misled:
+                    self._note(findings.REJECTED_BREAKS)
                 self.meter.stepping_seconds += seconds / self.layout.streams
                 for slot, outcome in outcomes.items():
                     self._settle(stream.held(slot), outcome, precision)
                     stream.tickets[slot] = None
 
+    def _note(self, finding: Finding) -> None:
+        if finding not in self._ledger.findings:
+            self._ledger.findings.append(finding)
+
     def _settle(self, ticket: Ticket, outcome: Outcome, precision: str) -> None:
         ledger = self._ledger
         if precision != FULL and not ledger.stochastic and not outcome.candidates:
-            logits = ledger.clean_logits[ticket.example]
-            reach = PRECISIONS[precision].near_miss * np.abs(logits[np.isfinite(logits)]).max(initial=0)
+            reach = PRECISIONS[precision].near_miss * ledger.size[ticket.example]
             troubled = outcome.doubt < np.inf or outcome.bad_gradients or not outcome.informed
             if outcome.margin > -reach or troubled:
                 self._near_misses.append(ticket)

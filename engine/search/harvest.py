@@ -9,6 +9,8 @@ from jostle.engine.verifier import Verifier
 
 SELECTION_DRAWS = 50
 """The draws, the same for every candidate, that choose an example's input for a stochastic model."""
+# A lead, in logits of a typical size, that no rounding explains.
+_CLEAR_LEAD = 0.5
 
 
 def harvest(stream: Stream, record: Record, verifier: Verifier, stochastic: bool) -> dict[int, Outcome]:
@@ -25,6 +27,8 @@ def harvest(stream: Stream, record: Record, verifier: Verifier, stochastic: bool
         allowed = [found for found in allowed if found.verdict.distance <= ticket.reach]
         accepted = [found for found in allowed if stochastic or found.verdict.wrong]
         stream.rejected[slot] = bool(offered) and not accepted
+        if allowed and not accepted:
+            stream.misled |= bool(record.score[slot] > _CLEAR_LEAD * stream.ledger.scale[ticket.example])
         # A NaN in the true model, or a candidate outside the threat set, leaves the example in doubt.
         doubt = float(record.doubt[slot]) if len(allowed) == len(offered) else ticket.eps
         if allowed and not accepted and stream.pool.kernel.leaves_ball:
@@ -58,7 +62,24 @@ def _offers(
         # The best iterate may only have been lucky in its draws, so the last one competes with it.
         slots, x_adv = slots * 2, np.concatenate([x_adv, stream.last(slots)])
     examples = np.array([stream.held(slot).example for slot in slots])
+    radii = np.array([stream.held(slot).eps for slot in slots])
+    # A kernel that leaves the ball offers its nearest break, however far that is.
+    forms = [x_adv]
+    if not stream.pool.kernel.leaves_ball:
+        forms = stream.threat.candidates(stream.ledger.data.inputs.read(examples), x_adv, radii)
+    if stochastic:
+        # Each form would cost many draws, and the last can help only where the model rounds.
+        forms = forms[-1:] if stream.ledger.lenses.suspects else forms[:1]
+    x_adv = forms[0]
     verdicts = verifier.judge(examples, x_adv, "select", SELECTION_DRAWS if stochastic else 1, poses)
+    for form in forms[1:]:
+        rows = [
+            row for row, each in enumerate(verdicts) if not each.wrong and np.any(form[row] != x_adv[row])
+        ]
+        if rows:
+            x_adv[rows] = form[rows]
+            for row, verdict in zip(rows, verifier.judge(examples[rows], form[rows], "select"), strict=True):
+                verdicts[row] = verdict
     offers: dict[int, list[Candidate]] = {}
     for row, (slot, x, verdict) in enumerate(zip(slots, x_adv, verdicts, strict=True)):
         offers.setdefault(slot, []).append(

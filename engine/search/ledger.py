@@ -15,11 +15,9 @@ import numpy as np
 from jostle.engine.adaptive.lenses import Lenses
 from jostle.engine.data import Dataset
 from jostle.engine.findings import Finding
+from jostle.engine.logits import ROUNDING, scales, sizes
 from jostle.engine.results.shelf import Shelf
 from jostle.engine.verifier import Verdict
-
-# The standard deviation of the logits of a robust image classifier.
-_TYPICAL_SPREAD = 2.0
 
 
 class Candidate(NamedTuple):
@@ -99,6 +97,8 @@ class Ledger:
         clean_logits: Shape (examples, classes).
         clean_margin: The lead of the goal on each clean input.
         scale: What to divide each example's logits by to bring them to a typical size.
+        size: The magnitude of each example's logits.
+        unmasked_classes: How many classes are not at minus infinity on every example.
         distance: Of each example's nearest verified break: 0 if misclassified, infinite if there is none.
         shape: The numbers of examples and of epsilons.
         queries: How many were made, per example and epsilon.
@@ -130,9 +130,9 @@ class Ledger:
         self.findings: list[Finding] = []
         self.clean_logits = clean_logits
         self.clean_margin = margins(clean_logits, data)
-        spread = np.ma.masked_invalid(clean_logits).std(axis=1).filled(0)
-        self.scale = np.where(spread > 0, spread / _TYPICAL_SPREAD, 1)
+        self.scale, self.size = scales(clean_logits), sizes(clean_logits)
         self.classes: int = clean_logits.shape[1]
+        self.unmasked_classes = max(int(np.any(clean_logits != -np.inf, axis=0).sum()), 2)
         self.targeted = data.targets is not None
         finite = np.array([verdict.finite for verdict in clean])
         # A stochastic model is attacked even where it is mostly wrong, since its chance can fall further.
@@ -157,6 +157,7 @@ class Ledger:
         self._chosen = np.repeat([[(verdict.wrong, verdict.margin)] for verdict in clean], len(eps), axis=1)
         # Work at or above this radius is cancelled. Unlike `distance`, it does not wait for earlier runs.
         self._ceiling = np.where(finite, self.distance, 0.0)
+        self._clear_distance = self.distance.copy()
         self._tried_gradients = np.zeros(len(data), bool)
         self._informed_reach = np.zeros((2, len(data)))
         self._pending: dict[int, collections.deque[Ticket]] = {}
@@ -168,10 +169,20 @@ class Ledger:
     def is_unbroken(self, example: int, eps: float) -> bool:
         return bool(self._ceiling[example] > eps)
 
-    def frontier(self) -> np.ndarray:
-        """Returns each example's largest unbroken epsilon, or 0 if it has none."""
-        radii: np.ndarray = np.array([0.0, *self.eps])[np.searchsorted(self.eps, self._ceiling)]
-        return radii
+    def frontier(self, done_above: float = np.inf) -> np.ndarray:
+        """Returns each example's largest unbroken epsilon, or 0 if it has none.
+
+        Surviving there stands for surviving the smaller epsilons. That does not hold where the model gave
+        NaN, or where there is a break too narrow to rely on. So once the epsilons above `done_above` have
+        been attacked, such an example moves down.
+        """
+        radii = np.array([0.0, *self.eps])
+        unbroken, sound = (
+            radii[np.searchsorted(self.eps, limit)]
+            for limit in (self._ceiling, np.minimum(self.doubt, self.distance))
+        )
+        frontier: np.ndarray = np.minimum(unbroken, np.maximum(sound, done_above))
+        return frontier
 
     @property
     def wrong_share(self) -> np.ndarray:
@@ -185,6 +196,11 @@ class Ledger:
     def queries_on_broken(self) -> int:
         """The queries that went on an example at an epsilon at which it is now broken."""
         return int(self.queries[self._ceiling[:, None] <= np.array(self.eps)].sum())
+
+    @property
+    def had_gradient(self) -> bool:
+        """Whether any run has seen a gradient other than zero."""
+        return bool(self._informed_reach[1].any())
 
     def searched_radius(self) -> np.ndarray:
         """The largest radius at which an attack had something to go on, per example.
@@ -211,7 +227,7 @@ class Ledger:
             return
         ticket.outcome = outcome
         queue = self._pending[ticket.example]
-        if not self.stochastic and ticket.is_broken_by(outcome):
+        if not self.stochastic and ticket.is_broken_by(outcome) and self._is_clear(ticket, outcome):
             self._cancel(ticket.example, ticket.eps, list(queue)[queue.index(ticket) + 1 :])
         while queue and (queue[0].cancelled or queue[0].outcome is not None):
             first = queue.popleft()
@@ -219,6 +235,11 @@ class Ledger:
                 self._commit(first, first.outcome, passes)
         if not queue:
             del self._pending[ticket.example]
+
+    def _is_clear(self, ticket: Ticket, outcome: Outcome) -> bool:
+        """Whether a run's break leads by more than rounding. A narrower one counts, but cancels no work."""
+        lead = max(outcome.margin, *(found.verdict.margin for found in outcome.candidates))
+        return bool(self.stochastic or lead > ROUNDING * self.size[ticket.example])
 
     def _cancel(self, example: int, radius: float, tickets: Sequence[Ticket]) -> None:
         self._ceiling[example] = min(self._ceiling[example], radius)
@@ -239,19 +260,26 @@ class Ledger:
         level = int(np.searchsorted(self.eps, ticket.eps))
         self.queries[example, level] += outcome.queries
         self.margin[example, level:] = np.maximum(self.margin[example, level:], outcome.margin)
-        kept = [found for found in outcome.candidates if self._keep(ticket, level, found, passes)]
+        clear = bool(outcome.candidates) and self._is_clear(ticket, outcome)
+        kept = [found for found in outcome.candidates if self._keep(ticket, level, found, clear, passes)]
         if self.recorder is not None:
             self.recorder(ticket, outcome if ticket.listener else outcome._replace(candidates=kept), passes)
 
-    def _keep(self, ticket: Ticket, lowest: int, found: Candidate, passes: int) -> bool:
+    def _keep(self, ticket: Ticket, lowest: int, found: Candidate, clear: bool, passes: int) -> bool:
         """Puts a candidate on the shelf wherever it is the best so far. Returns whether it mattered."""
         example, (x_adv, verdict, _) = ticket.example, found
         if not self.stochastic:
-            if nearer := verdict.distance < self.distance[example]:
+            new, old = np.searchsorted(self.eps, [verdict.distance, self.distance[example]])
+            # A clear break replaces a narrow one that serves the same epsilons.
+            firmer = clear and verdict.distance <= ticket.eps < self._clear_distance[example] and new <= old
+            if better := firmer or verdict.distance < self.distance[example]:
                 self.shelf.put((example, 0), x_adv)
                 self._describe(example, np.array(self.eps) >= verdict.distance, found)
                 self._record_break(ticket, verdict.distance, passes)
-            return bool(nearer)
+            if settles := clear and verdict.distance < self._clear_distance[example]:
+                self._clear_distance[example] = verdict.distance
+                self._cancel(example, verdict.distance, self._pending[example])
+            return bool(better or settles)
         score = (verdict.wrong, verdict.margin)
         levels = [
             level for level in range(lowest, len(self.eps)) if score > tuple(self._chosen[example, level])
@@ -261,7 +289,8 @@ class Ledger:
             self._describe(example, level, found)
             self.shelf.put((example, level), x_adv)
         if verdict.wrong == 1:
-            self._record_break(ticket, ticket.eps, passes)
+            self._record_break(ticket, min(ticket.eps, self.distance[example]), passes)
+            self._cancel(example, ticket.eps, self._pending[example])
         return bool(levels) or verdict.wrong == 1
 
     def _describe(self, example: int, levels: Any, found: Candidate) -> None:
@@ -276,8 +305,7 @@ class Ledger:
         fresh = (np.array(self.eps) >= distance) & (self.broken_by[example] < 0)
         self.broken_by[example, fresh] = self.attacks.index(ticket.attack)
         self.broken_after[example, fresh], self.broken_restart[example, fresh] = passes, ticket.restart
-        self.distance[example] = min(self.distance[example], distance)
-        self._cancel(example, distance, self._pending[example])
+        self.distance[example] = distance
 
 
 def margins(logits: np.ndarray, data: Dataset) -> np.ndarray:

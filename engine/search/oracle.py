@@ -14,6 +14,8 @@ from jostle.engine.classifier import Outputs
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.tuning.freeze import Frozen
 
+_MASKED = -1e30
+
 
 class Answer(NamedTuple):
     """One row per lane. `gradient` is None if none was asked for."""
@@ -92,9 +94,11 @@ def _once(
     def total(x: Array) -> tuple[Array, Answer]:
         outputs = model.apply(weights, x, jax.random.key_data(keys))
         logits = outputs.logits
-        # A class that is ruled out with minus infinity would turn every loss into NaN.
-        floor = jnp.min(jnp.where(logits == -jnp.inf, jnp.inf, logits), axis=1, keepdims=True)
-        logits = jnp.where(logits == -jnp.inf, lax.stop_gradient(floor - jnp.abs(floor) - 1), logits)
+        # A class that is masked with minus infinity, or the lowest float, would turn every loss into NaN.
+        masked = logits < _MASKED
+        lowest = jnp.min(jnp.where(masked, jnp.inf, logits), axis=1, keepdims=True)
+        floor = lowest - 8 * (jnp.max(logits, axis=1, keepdims=True) - lowest) - jnp.abs(lowest) - 1
+        logits = jnp.where(masked, lax.stop_gradient(floor), logits)
         logits, losses = score(outputs._replace(logits=logits))
         return jnp.sum(losses), Answer(logits, losses, None)
 

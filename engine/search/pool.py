@@ -28,6 +28,8 @@ _AXIS = "lanes"
 _RUN_KEY = 2**31 - 1
 # A break that clears the boundary is worth this much extra distance.
 _UNCLEAR_PENALTY = 1.002
+# The largest of some logits of a typical spread.
+_SIZE = 4.0
 # Each run on a model that abstains weighs acceptance by a factor of its own, between these powers of 10.
 _ACCEPTANCE_WEIGHTS = (-1.5, 1.0)
 _SPLIT, _WHOLE = PartitionSpec(_AXIS), PartitionSpec()
@@ -205,10 +207,12 @@ class Pool:
         """Tells one lane's kernel the answer to its query, and keeps the best iterate."""
         assert answer.gradient is not None
         record, x_adv = lane.record, lane.state.x
-        size = jnp.max(jnp.abs(answer.logits))
+        # Rounding moves the leading logits in proportion to their size, or to that of the terms which cancel
+        # in them. The size of a masked class has no bearing on it.
+        clearance = controls.clearance * jnp.maximum(jnp.abs(jnp.max(answer.logits)), _SIZE * task.scale)
         finite = jnp.all(jnp.isfinite(answer.logits))
         margin = jnp.where(finite, losses.margin(answer.logits, task.goal), -jnp.inf)
-        clear = margin > controls.clearance * size
+        clear = margin > clearance
         if self.kernel.leaves_ball:
             radius = threat.distance(task.x, x_adv)
             promising = margin > 0
@@ -216,11 +220,11 @@ class Pool:
         else:
             scouting = self.kernel.scouting(lane.state)
             radius, score = jnp.where(scouting, jnp.inf, task.eps), jnp.where(scouting, -jnp.inf, margin)
-            promising = margin >= -controls.clearance * size
+            promising = margin >= -clearance
         better, inside = score > record.score, radius <= task.eps
 
         loss = jnp.where(jnp.isnan(answer.loss), -jnp.inf, answer.loss)
-        reply = Reply(answer.logits, margin, loss, answer.gradient, record.queries, task.key)
+        reply = Reply(answer.logits, margin, loss, answer.gradient, record.queries, task.key, clearance)
         state = self.kernel.step(threat, task, lane.state, reply)
         finished = (record.queries + 1 >= task.queries) | self.kernel.finished(state)
         record = record._replace(

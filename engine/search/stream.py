@@ -26,12 +26,13 @@ class Stream:
     Attributes:
         tickets: The work in each lane; None where a lane is free.
         rejected: The lanes whose last candidate the verifier turned down.
+        misled: Whether the verifier has turned down a candidate that the search took for a clear break.
     """
 
     def __init__(self, pool: Pool, size: int, weights: list[Any], threat: Threat, ledger: Ledger) -> None:
-        self.pool, self._weights, self._ledger = pool, weights, ledger
+        self.pool, self.threat, self.ledger, self._weights = pool, threat, ledger, weights
         self.tickets: list[Ticket | None] = [None] * size
-        self.rejected = np.zeros(size, bool)
+        self.rejected, self.misled = np.zeros(size, bool), False
         self._max_steps = _FIRST_STEPS
         self._threat = pool.replicate(threat)
         self._new = blank_tasks(size, ledger.data.inputs.shape)
@@ -54,7 +55,7 @@ class Stream:
     def start(self, slots: Sequence[int]) -> None:
         """Starts the run of each of these lanes' tickets."""
         items: list[Item] = [self.held(slot).item for slot in slots]
-        ledger, data = self._ledger, self._ledger.data
+        ledger, data = self.ledger, self.ledger.data
         new: Any = self._new
         for slot, (example, eps, run, *_) in zip(slots, items, strict=True):
             up, down = (-1, data.labels[example]) if data.targets is None else (data.targets[example], -1)
@@ -68,9 +69,7 @@ class Stream:
             new.key[slot] = derive_key(
                 ledger.seed, int(data.ids[example]), run.name, eps, int(rival), run.restart
             )
-            new.eps[slot] = eps
-            if float(new.eps[slot]) > eps:
-                new.eps[slot] = np.nextafter(new.eps[slot], np.float32(0))
+            new.eps[slot] = self.threat.search_radius(eps)
             new.queries[slot] = run.queries
             new.knobs[slot, : len(run.knobs)] = run.knobs
         chosen = np.zeros(len(self.tickets), bool)

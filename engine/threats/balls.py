@@ -8,8 +8,9 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jostle.engine.epsilons import format_epsilon
 from jostle.engine.errors import InputError
 from jostle.engine.solvers import TINY, bisect, fill_level
 from jostle.engine.threats.base import Threat
@@ -26,6 +27,20 @@ class Ball(Threat, abc.ABC):
     """A norm ball around the clean input, cut by the box."""
 
     order: ClassVar[float]
+
+    def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
+        threat, typed = super().bind(shape), format_epsilon(largest := max(epsilons, default=0))
+        if threat.width == 255 and largest < 1 and typed.endswith("/255"):
+            raise InputError(
+                f"{self.name} eps {typed} is less than one level of inputs that run over a range of 255; "
+                f"eps is in input units, so did you mean {typed.removesuffix('/255')}?"
+            )
+        return threat
+
+    @property
+    def width(self) -> float:
+        """The widest range of any feature, once the threat is bound."""
+        return math.inf if self.bounds is None else float(np.max(self.bounds[1] - self.bounds[0]))
 
     def norm(self, vector: Array) -> Array:
         norm: Array = jnp.linalg.norm(vector.ravel(), self.order)
@@ -110,8 +125,7 @@ class Linf(Ball):
     order = math.inf
 
     def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
-        threat = super().bind(shape)
-        width = math.inf if threat.bounds is None else float(np.max(threat.bounds[1] - threat.bounds[0]))
+        width = (threat := super().bind(shape, epsilons)).width
         for eps in epsilons:
             if eps > width * (1 + _ROUNDING):
                 raise InputError(
@@ -124,8 +138,27 @@ class Linf(Ball):
         return jnp.sign(self.free(gradient))
 
     def project(self, x: Array, point: Array, eps: Array) -> Array:
-        reach = jnp.maximum(eps - _ROUNDING * (jnp.abs(x) + eps), 0)
-        return jnp.clip(jnp.clip(point, x - reach, x + reach), *self.box(x))
+        point = jnp.clip(jnp.clip(point, x - eps, x + eps), *self.box(x))
+        # The sum may have rounded away from `x`. Of these two differences, one is exact.
+        outward = jnp.sign(point - x)
+        outside = (jnp.abs(point - x) > eps) | (outward * (point - outward * eps) > outward * x)
+        fixed = lax.stop_gradient(point)
+        return point - jnp.where(outside, fixed - jnp.nextafter(fixed, lax.stop_gradient(x)), 0)
+
+    def search_radius(self, eps: float) -> np.float32:
+        # Rounding down would put some inputs out of reach. `candidates` takes back the excess.
+        radius = np.float32(eps)
+        return np.nextafter(radius, np.float32(np.inf)) if float(radius) < eps else radius
+
+    def candidates(self, x: np.ndarray, x_adv: np.ndarray, eps: np.ndarray) -> list[np.ndarray]:
+        # The first stays within `eps` of the data as it was before it became float32. The second reaches
+        # the very edge, where a model that quantises its input may have one more level.
+        x, eps = x.astype(np.float64), eps.reshape(-1, *[1] * (x.ndim - 1))
+        forms = []
+        for reach in (np.maximum(eps - _ROUNDING / 2 * np.abs(x), 0), eps):
+            form = np.clip(x_adv, x - reach, x + reach).astype(np.float32)
+            forms.append(np.where(np.abs(form - x) > reach, np.nextafter(form, x.astype(np.float32)), form))
+        return forms
 
     def sample(self, key: Array, x: Array, eps: Array) -> Array:
         return self.project(x, x + eps * jax.random.uniform(key, x.shape, x.dtype, -1, 1), eps)

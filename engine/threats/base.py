@@ -81,6 +81,15 @@ class Threat:
             mask = mask.astype(bool)
         return dataclasses.replace(self, bounds=bounds, mask=mask)
 
+    def search_radius(self, eps: float) -> np.float32:
+        """Returns epsilon as the search gets it."""
+        radius = np.float32(eps)
+        return np.nextafter(radius, np.float32(0)) if float(radius) > eps else radius
+
+    def candidates(self, x: np.ndarray, x_adv: np.ndarray, eps: np.ndarray) -> list[np.ndarray]:
+        """Returns the forms in which to offer a batch of inputs to the verifier, the preferred one first."""
+        return [x_adv]
+
     def box(self, x: Array) -> tuple[Array, Array]:
         """Returns the lowest and highest value of each feature. A masked feature has only its own."""
         lower, upper = self.bounds or (-jnp.inf, jnp.inf)

@@ -17,7 +17,8 @@ from jostle.engine.data import Inputs
 from jostle.engine.errors import InputError, require_count
 from jostle.engine.threats.base import Posed, Threat
 
-_STRIDES_PER_SIDE = 8
+# The coarsest grid has about this many positions along the image's shorter side.
+_COARSE_POSITIONS = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,7 +26,7 @@ class Patch(Threat):
     """A square of side epsilon may take any values in the box. Each example gets its own contents and place.
 
     Attributes:
-        stride: Of the grid of positions. By default an eighth of the image's shorter side.
+        stride: Of the grid of positions. By default 1, which allows every position.
     """
 
     stride: int | None = dataclasses.field(default=None, kw_only=True)
@@ -39,9 +40,9 @@ class Patch(Threat):
         self._require_whole(epsilons, "the side of the patch in pixels", min(shape[:2]))
         return dataclasses.replace(threat, stride=_stride(self.stride, shape))
 
-    def corners(self, shape: tuple[int, ...], side: float) -> np.ndarray:
-        """Returns the top row and left column of every position, those in the middle first."""
-        return _corners(shape, int(side), self.stride)
+    def grids(self, shape: tuple[int, ...], side: float) -> list[np.ndarray]:
+        """Returns the top row and left column of every position, in groups from coarse to fine."""
+        return _grids(shape, int(side), self.stride)
 
     def corner(self, shape: tuple[int, ...], side: Array, draws: Array) -> Array:
         """Returns the position that two uniform draws pick."""
@@ -120,12 +121,24 @@ def square(shape: tuple[int, ...], corner: Sequence[Any] | Array, side: Array) -
 
 def _stride(stride: int | None, shape: tuple[int, ...]) -> int:
     if stride is None:
-        return math.ceil(min(shape[:2]) / _STRIDES_PER_SIDE)
+        return 1
     require_count("stride", stride, most=max(shape[:2]))
     return int(stride)
 
 
 def _corners(shape: tuple[int, ...], side: int, stride: int | None) -> np.ndarray:
-    starts = [np.append(np.arange(0, length - side, stride), length - side) for length in shape[:2]]
+    return np.concatenate(_grids(shape, side, stride))
+
+
+def _grids(shape: tuple[int, ...], side: int, stride: int | None) -> list[np.ndarray]:
+    """Each group halves the spacing of those before it, and lists the positions in the middle first."""
+    stride, last = stride or 1, np.array(shape[:2]) - side
+    starts = [np.append(np.arange(0, end, stride), end) for end in last]
     corners = np.stack(np.meshgrid(*starts, indexing="ij"), axis=-1).reshape(-1, 2)
-    return corners[np.argsort(np.sum((2 * corners + side - shape[:2]) ** 2, axis=1), kind="stable")]
+    corners = corners[np.argsort(np.sum((2 * corners - last) ** 2, axis=1), kind="stable")]
+    grids = []
+    for power in range(max(math.ceil(math.log2(min(shape[:2]) / _COARSE_POSITIONS / stride)), 0), -1, -1):
+        on_grid = np.all((corners % (stride * 2**power) == 0) | (corners == last), axis=1)
+        grids.append(corners[on_grid])
+        corners = corners[~on_grid]
+    return [grid for grid in grids if len(grid)]

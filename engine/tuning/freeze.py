@@ -39,6 +39,22 @@ class Frozen:
     weights: list[Any]
     compiler_options: dict[str, Any]
 
+    def forward(self, x: np.ndarray, key_data: np.ndarray) -> np.ndarray:
+        """Returns the logits of one batch. It compiles anew on each call."""
+        program = jax.jit(lambda *given: self.apply(*given).logits, compiler_options=self.compiler_options)
+        return np.asarray(program(self.weights, x, key_data))
+
+
+def as_given(trace: Trace) -> Frozen:
+    """Returns a traced model with nothing rewritten."""
+    structure: Any = jax.tree.structure(trace.outputs)
+
+    def apply(weights: list[Any], x: Array, key_data: Array) -> Outputs:
+        found: Outputs = structure.unflatten(jax.core.eval_jaxpr(trace.program.jaxpr, weights, x, key_data))
+        return found
+
+    return Frozen(apply, jax.device_put(list(trace.program.consts)), {})
+
 
 def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
     """Prepares a traced model for many gradients on a `cpu`, `gpu` or `tpu`."""

@@ -14,6 +14,7 @@ from absl import flags
 
 from jostle.engine.epsilons import parse_number
 from jostle.engine.errors import InputError
+from jostle.engine.files import require_new, write_new
 from jostle.experiments import cli, display, options
 from jostle.experiments.benchmarks import contest
 
@@ -41,6 +42,8 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.require(values, "model", "data", "eps")
     if unknown := set(values.attacks) - _TWINS.keys():
         raise InputError(f"--attacks takes {', '.join(_TWINS)}, not {min(unknown)!r}")
+    if values.record:
+        require_new(Path(values.record))
     with contest.prepared(values, [parse_number(values.eps, "--eps")]) as match:
         if obstacle := match.obstacle("pyautoattack"):
             raise InputError(f"pyautoattack {obstacle}")
@@ -67,7 +70,7 @@ def _compare(match: contest.Contest, values: flags.FlagValues) -> None:
                 "passes": theirs["passes"],
                 "survivors": theirs["robust"],
             }
-            Path(values.record).write_text(json.dumps(case) + "\n")
+            write_new(Path(values.record), f"{json.dumps(case)}\n".encode())
         for (name, report), other in zip(reports.items(), (theirs, ours), strict=True):
             alone = len(set(other["robust"]) - set(report["robust"]))
             lead = "" if report is ours else f"{report['seconds'] / ours['seconds']:.1f}x"

@@ -27,7 +27,7 @@ from jostle.models.store import load_model
 OWN = published.CHECKOUT / "examples" / "cifar10_pgd"
 
 
-class _Case(NamedTuple):
+class Case(NamedTuple):
     name: str
     model: Callable[[], Classifier]
     data: str
@@ -38,16 +38,16 @@ class _Case(NamedTuple):
     survivors: set[int]
 
 
-def _cases() -> Iterator[_Case]:
+def cases() -> Iterator[Case]:
     for case in json.loads((published.assets() / "reference" / "autoattack.json").read_bytes()):
         name, start, stop = case["checkpoint"], case["start"], case["stop"]
         subject = (functools.partial(published.classifier, name), case["data"], f"{start}:{stop}")
         survivors = set(range(start, stop)) - {*case["misclassified"], *case["broken"]}
         passes = case["forwards"] + case["backwards"]
-        yield _Case(Path(name).stem, *subject, case["norm"], case["eps"], passes, survivors)
+        yield Case(Path(name).stem, *subject, case["norm"], case["eps"], passes, survivors)
     own = json.loads((OWN / "autoattack.json").read_bytes())
     recorded = {name: own[name] for name in ("data", "examples", "norm", "eps", "passes")}
-    yield _Case(OWN.name, functools.partial(load_model, OWN), **recorded, survivors=set(own["survivors"]))
+    yield Case(OWN.name, functools.partial(load_model, OWN), **recorded, survivors=set(own["survivors"]))
 
 
 def define(values: flags.FlagValues) -> None:
@@ -62,7 +62,7 @@ def run(values: flags.FlagValues, arguments: list[str]) -> int:
     attack, assets = options.attack_from(values), published.assets()
     table = display.table("case", "theirs left", "ours left", "only theirs", "only ours", "passes", "saving")
     savings, left = [], np.zeros(2, int)
-    for case in _cases():
+    for case in cases():
         if values.only not in case.name:
             continue
         x, y, ids = sources.examples_from(assets / "data" / case.data, case.examples)

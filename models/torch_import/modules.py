@@ -156,10 +156,3 @@ def try_on(model: Logits, shape: Shape) -> Tensor:
         note = f" (input_shape={shape} is H, W, C)" if len(shape) == 3 else ""
         raise InputError(f"the module fails on a batch of shape {tuple(x.shape)}{note}: {cause}") from error
     return logits
-
-
-def fitting_shape(module: nn.Module, given: Shape) -> Shape:
-    """As `layouts.fitting_shape`."""
-    from jostle.models.torch_import import layouts  # It imports this module.
-
-    return layouts.fitting_shape(module, given)

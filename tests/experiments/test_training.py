@@ -216,7 +216,6 @@ def test_test_data_must_go_with_the_training_data(tmp_path, capsys):
     for name, header, part in (
         ("train", "a,b,y", table[::10]),
         ("test", "a,b,y", table),
-        ("swapped", "b,a,y", table),
     ):
         np.savetxt(f"{name}.csv", part, "%g", ",", header=header, comments="")
     command = [
@@ -227,12 +226,8 @@ def test_test_data_must_go_with_the_training_data(tmp_path, capsys):
         "--evaluation=fgsm",
         "--out=run",
     ]
-    assert (
-        cli.main([*command, "--test_data=swapped.csv"])
-        == cli.main([*command, "--test_data=./train.csv"])
-        == 2
-    )
-    assert "one data set has a, b where the other has b, a" in capsys.readouterr().err
+    assert cli.main([*command, "--test_data=./train.csv"]) == 2
+    assert "names the training data" in capsys.readouterr().err
     assert cli.main([*command, "--test_data=test.csv"]) == 0
     summary = json.loads((tmp_path / "run/training.json").read_text())
     assert "on 1,000 random test examples" in summary["evaluation"]

@@ -22,7 +22,7 @@ from jostle.engine.keys import derive_key
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.threats import Ball
 
-_CONTROL_EXAMPLES = 32
+_CONTROL_EXAMPLES, _LEAST_JUDGED = 32, 16
 # A step of epsilon should gain at least this share of what the gradient promises.
 _KEPT_PROMISE = 0.03
 _DEAD_SHARE = 0.01
@@ -38,7 +38,6 @@ class Adaptation:
         lens: The best so far.
         useful: Those that are worth further passes.
         adapted: Whether the trial has been held.
-        opened: How many examples survived the opening.
     """
 
     def __init__(self, ledger: Ledger, threat: Ball, standings: Standings) -> None:
@@ -49,7 +48,7 @@ class Adaptation:
         self._tried = [self.lens]
         self._reasons: list[str] = []
         self._square_breaks: collections.Counter[float] = collections.Counter()
-        self.opened, self._control_wins = 0, 1.0
+        self._control_wins = 1.0
 
     @property
     def due(self) -> bool:
@@ -63,27 +62,38 @@ class Adaptation:
         """Tests the gradients of the examples that the opening left."""
         standings = self._standings
         survivors = standings.unbroken()
-        self.opened = len(survivors)
-        if self.opened or self.lens.name:
+        if len(survivors) or self.lens.name:
             self._reasons = known_reasons(self._ledger.lenses)
-        if self._reasons or not self.opened:
+        if self._reasons or not len(survivors):
             return
-        dead = np.mean(self._ledger.searched_radius()[survivors] < standings.radius[survivors])
-        kept = standings.kept_promise[survivors]
+        # Gradients may fail at only one radius of a curve, so each with enough survivors is judged alone too.
+        radii, counts = np.unique(standings.radius[survivors], return_counts=True)
+        alone = radii[(counts >= _LEAST_JUDGED) & (len(radii) > 1)]
+        for examples in (survivors, *(np.flatnonzero(standings.radius == eps) for eps in alone[::-1])):
+            if not self._reasons:
+                yield from self._probe(examples)
+
+    def _probe(self, examples: np.ndarray) -> Iterator[Round]:
+        standings = self._standings
+        dead = np.mean(self._ledger.searched_radius()[examples] < standings.radius[examples])
         if dead > _DEAD_SHARE:
             self._reasons.append(f"every gradient was zero for {dead:.0%} of the survivors")
-        elif np.mean(kept < _KEPT_PROMISE) > 0.5:
+        elif np.mean(standings.kept_promise[examples] < _KEPT_PROMISE) > 0.5:
             self._reasons.append(f"steps gained under {_KEPT_PROMISE:.0%} of what the gradients promised")
         else:
-            yield from self._control()
+            yield from self._control(examples)
             if self._control_wins < CONTROL_WINS:
                 self._reasons.append(failed_control(self._control_wins))
 
     def note_square(self) -> None:
         """Counts the breaks of the round of Square that has just ended."""
         standings = self._standings
-        self._square_breaks.update(standings.radius[self._ledger.frontier() != standings.radius].tolist())
-        if not self._reasons and self._square_wins(self.opened):
+        self._square_breaks.update(standings.radius[standings.broken()].tolist())
+        wins = (
+            breaks >= max(_TELLING_BREAKS, _TELLING_SHARE * np.sum(standings.radius == eps))
+            for eps, breaks in self._square_breaks.items()
+        )
+        if not self._reasons and any(wins):
             self._reasons.append(
                 f"Square broke {self._square_breaks.total()} examples that gradients had left"
             )
@@ -97,7 +107,7 @@ class Adaptation:
             self._tried.append(lens)
             yield from self._trial(lens)
         yield from open_examples(standings, self.lens, again=self.lens != first)
-        yield from self._control()
+        yield from self._control(standings.unbroken())
         self._square_breaks.clear()
         if len(survivors := standings.unbroken()):
             square = square_moves(self._threat)[-1]
@@ -110,17 +120,16 @@ class Adaptation:
         ledger = self._ledger
         if not self.adapted and not self.lens.name:
             return
-        ledger.findings.append(what_was_done(self._reasons, self._tried, self.lens))
+        ledger.findings.append(what_was_done(self._reasons, self._tried, self.lens, ledger))
         if len(self._standings.unbroken()) <= NEGLIGIBLE_SURVIVORS * len(ledger.data):
             return
         if self._control_wins < CONTROL_WINS:
             ledger.findings.append(distrust(failed_control(self._control_wins)))
-        elif self._square_wins(len(ledger.data)):
+        elif max(self._square_breaks.values(), default=0) >= max(
+            _TELLING_BREAKS, _TELLING_SHARE * len(ledger.data)
+        ):
             breaks = self._square_breaks.total()
             ledger.findings.append(distrust(f"Square broke {breaks} examples that every gradient had left"))
-
-    def _square_wins(self, examples: int) -> bool:
-        return max(self._square_breaks.values(), default=0) >= max(_TELLING_BREAKS, _TELLING_SHARE * examples)
 
     def _trial(self, lens: Lens) -> Iterator[Round]:
         standings, move = self._standings, TRIAL.through(lens)
@@ -137,12 +146,12 @@ class Adaptation:
                 self.lens = lens
         yield from self.open()
 
-    def _control(self) -> Iterator[Round]:
+    def _control(self, survivors: np.ndarray) -> Iterator[Round]:
         """Runs the opening backwards. A gradient that says nothing does as well that way."""
         standings, control = self._standings, CONTROL.through(self.lens)
         opened = standings.reached[OPENING.through(self.lens).name]
         random = np.random.default_rng(derive_key(self._ledger.seed, "control"))
-        examples = random.permutation(standings.unbroken())[:_CONTROL_EXAMPLES]
+        examples = random.permutation(survivors)[:_CONTROL_EXAMPLES]
         self._control_wins = 1.0
         if len(examples):
             yield standings.round([(example, control, None) for example in examples.tolist()])

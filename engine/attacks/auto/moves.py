@@ -16,9 +16,10 @@ from jostle.engine.threats import L1, Ball, Linf
 _CROSS_ENTROPY, _MARGIN, _PROBABILITY_MARGIN = map(
     LOSSES.index, ("cross_entropy", "margin", "probability_margin")
 )
-_PGD = pgd.PGDKernel()
+_PGD, _NOISY = pgd.PGDKernel(), jitter.JitterKernel()
 _GRADIENT_QUERIES, _SQUARE_QUERIES = 41, 401
-Family = tuple[Kernel[Any], Lens | None]
+_NOISY_QUERIES, _LONG_QUERIES = 81, 301
+Family = tuple[Kernel[Any], Lens | None, int]
 """What the moves of one round share."""
 
 
@@ -34,7 +35,9 @@ class Move:
         rivals: And these: aim at the wrong class that has come nearest (1), next nearest (2) and so on, or
             at any (0).
         warm: Whether it carries on from the example's best input so far.
+        from_break: Whether it starts from the example's break at a larger radius.
         brief: Whether it is too short to count as work on the example.
+        least_share: Its family gets this share of a radius's passes, however little it seems to promise.
         lens: Where its gradients come from.
     """
 
@@ -44,12 +47,14 @@ class Move:
     knobs: Sequence[Sequence[float]]
     rivals: Sequence[int] = (0,)
     warm: bool = False
+    from_break: bool = False
     brief: bool = False
+    least_share: float = 0.0
     lens: Lens | None = None
 
     @property
     def family(self) -> Family:
-        return self.kernel, self.lens
+        return self.kernel, self.lens, self.queries
 
     @property
     def passes(self) -> int:
@@ -64,6 +69,9 @@ class Move:
 OPENING = Move("opening PGD", _PGD, 11, [pgd.Knobs(_PROBABILITY_MARGIN)], brief=True)
 PROBE = Move("rival probe", _PGD, 3, [pgd.Knobs(_MARGIN, random_start=False)], brief=True)
 FOLLOW_UP = Move("targeted PGD", _PGD, 11, [pgd.Knobs(_MARGIN)], rivals=(1, 2), brief=True)
+FROM_BREAK = Move(
+    "PGD from a break", _NOISY, 21, [jitter.Knobs(0.2, 0.3, random_start=False)], from_break=True, brief=True
+)
 CONTROL = Move("reversed PGD", _PGD, 11, [pgd.Knobs(_PROBABILITY_MARGIN, step_fraction=-2)], brief=True)
 TRIAL = Move("trial PGD", _PGD, _GRADIENT_QUERIES, [pgd.Knobs(_PROBABILITY_MARGIN)])
 
@@ -77,9 +85,15 @@ def gradient_moves(threat: Ball, lens: Lens) -> list[Move]:
         Move("ODI", _PGD, _GRADIENT_QUERIES, [pgd.Knobs(_MARGIN, odi_steps=3)], rivals=(1, 1, 2, 1, 3)),
         Move("untargeted PGD", _PGD, _GRADIENT_QUERIES, untargeted),
     ]
-    if not isinstance(threat, Linf):
-        noises = [jitter.Knobs(noise, 0.3) for noise in (3, 5, 2)]
-        moves.append(Move("noisy PGD", jitter.JitterKernel(), _GRADIENT_QUERIES, noises))
+    # The best amount of noise differs by example, so its runs take these in turn.
+    noises, step = ((2.5, 1, 1.7, 0.6, 1.7), 2.0) if isinstance(threat, Linf) else ((3, 5, 2, 1, 3), 0.5)
+    afresh = [jitter.Knobs(noise, step) for noise in noises]
+    warm = [jitter.Knobs(noise, step / 4, random_start=False) for noise in (0.7, 0.2, 1.5)]
+    moves += [
+        Move("noisy PGD", _NOISY, _NOISY_QUERIES, afresh, rivals=(1, 2, 0, 3)),
+        Move("warm noisy PGD", _NOISY, _NOISY_QUERIES, warm, warm=True),
+        Move("long noisy PGD", _NOISY, _LONG_QUERIES, afresh, rivals=(1, 1, 2, 0), least_share=0.35),
+    ]
     if isinstance(threat, L1):
         moves.append(Move("APGD", apgd.ShrinkingKernel(), 101, [apgd.Knobs(_MARGIN)], rivals=(1, 0, 2)))
     return [move.through(lens) for move in moves]
@@ -90,6 +104,8 @@ def square_moves(threat: Ball) -> list[Move]:
     windows = ((0.1, 3), (0.01, 0), (0.1, 0.5), (0.003, 0))
     refine = [square.Knobs(area, pace, random_start=False) for area, pace in windows]
     return [
-        Move("warm Square", square.square_kernel(threat), _SQUARE_QUERIES, refine, warm=True),
+        Move(
+            "warm Square", square.square_kernel(threat), _SQUARE_QUERIES, refine, warm=True, least_share=0.1
+        ),
         Move("Square", square.square_kernel(threat), _SQUARE_QUERIES, [square.Knobs(0.8, pace=4)]),
     ]

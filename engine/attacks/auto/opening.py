@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from jostle.engine.adaptive.lenses import Lens
-from jostle.engine.attacks.auto.moves import FOLLOW_UP, OPENING, PROBE
+from jostle.engine.attacks.auto.moves import FOLLOW_UP, FROM_BREAK, OPENING, PROBE
 from jostle.engine.attacks.auto.standings import Standings, Work
 from jostle.engine.attacks.base import Round
 
-_DONE = 3
+_DONE = 4
 
 
 def open_examples(standings: Standings, lens: Lens, again: bool = False) -> Iterator[Round]:
@@ -17,7 +17,9 @@ def open_examples(standings: Standings, lens: Lens, again: bool = False) -> Iter
 
     Examples that have opened at their epsilon are left alone, unless they are to open `again`.
     """
-    opening, probe, follow_up = (move.through(lens) for move in (OPENING, PROBE, FOLLOW_UP))
+    opening, from_break, probe, follow_up = (
+        move.through(lens) for move in (OPENING, FROM_BREAK, PROBE, FOLLOW_UP)
+    )
     stages = np.full(len(standings.radius), 0 if again else _DONE)
     while True:
         stages[standings.advance()] = 0
@@ -30,9 +32,13 @@ def open_examples(standings: Standings, lens: Lens, again: bool = False) -> Iter
         if stage == 0:
             work = [(example, opening, None) for example in examples.tolist()]
         elif stage == 1:
+            work = [
+                (example, from_break, None) for example in examples[standings.has_break(examples)].tolist()
+            ]
+        elif stage == 2:
             work = [(example, probe, rank) for rank in standings.ranks for example in examples.tolist()]
         else:
-            nearer = examples[standings.gaps(examples) <= np.median(standings.gaps(standings.unbroken()))]
+            nearer = examples[standings.is_nearer_half(examples)]
             work = [(example, follow_up, None) for _ in follow_up.rivals for example in nearer.tolist()]
         if work:
             yield standings.round(work)

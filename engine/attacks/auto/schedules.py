@@ -1,29 +1,42 @@
-"""The default attack where the planner has no moves: threats that are no balls, and models with no scores."""
+"""The default attack where the planner has no moves: threats that are no balls, and models with no scores.
 
+Each schedule is a series of stages, each about as long as all before it.
+Stages go on while they find breaks. The budget decides only where the series ends.
+"""
+
+import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
+from jostle.engine.adaptive.lenses import Lens
+from jostle.engine.attacks.auto.stopping import IGNORED_SHARE
 from jostle.engine.attacks.auto.testimony import NEGLIGIBLE_SURVIVORS, distrust, known_reasons
 from jostle.engine.attacks.base import Attack, Round
 from jostle.engine.attacks.label_only import LabelOnly
-from jostle.engine.attacks.patch import PatchPGD, PatchSearch
+from jostle.engine.attacks.patch import PatchPGD, PatchSearch, PatchSurvey
 from jostle.engine.attacks.pgd import PGD
-from jostle.engine.attacks.poses import Grid, WorstOf
+from jostle.engine.attacks.poses import Grid, PoseSearch
+from jostle.engine.attacks.random_search import RandomSearch
 from jostle.engine.attacks.sigma_zero import SigmaZero
 from jostle.engine.attacks.sparse import SparsePGD, SparseSearch
 from jostle.engine.errors import InputError
 from jostle.engine.findings import Finding, listed
 from jostle.engine.search.ledger import Ledger
-from jostle.engine.threats import L0, Ball, Posed, Spatial, Threat
+from jostle.engine.threats import L0, Ball, Patch, Posed, Spatial, Threat
 
 _DEAD_SHARE = 0.01
-# The random search runs again, twice as long, while it breaks this share of the examples, and this many.
-_YIELD, _LEAST_BREAKS, _MOST_DOUBLINGS = 0.02, 2, 3
+# At a budget of 1 the series ends with the first stage, after the opening one, that finds nothing; or here.
+_MOST_STAGES = 4
+# If the last stage still breaks this share of the examples, and this many, that warns or ends the trust.
+_YIELD, _LEAST_BREAKS = 0.02, 2
 _DAMNING_YIELD, _DAMNING_BREAKS = 0.1, 4
-_TYPICAL_QUERIES = 3000
+_TYPICAL_QUERIES = 5000
+Stage = Callable[[int], Iterator[Round]]
 
 
 def check(ledger: Ledger, threat: Threat) -> None:
@@ -38,28 +51,70 @@ def check(ledger: Ledger, threat: Threat) -> None:
 
 
 def rounds(ledger: Ledger, threat: Threat, budget: float) -> Iterator[Round]:
-    if not isinstance(threat, Posed | Ball):
-        yield from _Editor(ledger, threat, math.ceil(budget)).rounds()
-        return
-    for attack in _in_turn(ledger, threat, math.ceil(budget)):
-        yield from attack.rounds(ledger, threat)
+    if isinstance(threat, Ball):
+        yield from _in_stages(ledger, budget, functools.partial(_by_labels, ledger, threat))
+    elif isinstance(threat, Posed):
+        yield from Grid().rounds(ledger, threat)
+        if isinstance(threat, Spatial):
+            yield from _in_stages(ledger, budget, functools.partial(_restarts, PoseSearch(3), ledger, threat))
+    else:
+        yield from _Editor(ledger, threat, budget).rounds()
+    ledger.outlook = None
 
 
 def expected_queries(ledger: Ledger, threat: Threat, budget: float) -> float:
-    if isinstance(threat, Posed | Ball):
-        attacks = _in_turn(ledger, threat, math.ceil(budget))
-        return sum(attack.expected_queries(ledger, threat) for attack in attacks)
+    if isinstance(threat, Posed) and not isinstance(threat, Spatial):
+        return Grid().expected_queries(ledger, threat)
     typical = np.count_nonzero(ledger.frontier()) * _TYPICAL_QUERIES * budget
     return float(max(typical, 1.15 * (ledger.queries.sum() - ledger.queries_on_broken())))
 
 
-def _in_turn(ledger: Ledger, threat: Posed | Ball, times: int) -> list[Attack]:
-    if isinstance(threat, Ball):
-        transfer = [PGD(restarts=10 * times)] if ledger.lenses.surrogate else []
-        return [*transfer, LabelOnly(restarts=times, minimal=False)]
-    between = isinstance(threat, Spatial) and times > 1
-    size = min(threat.grid_size(ledger.data.inputs.shape), 10**6)
-    return [Grid(), *([WorstOf(size, times - 1)] if between else [])]
+def _in_stages(ledger: Ledger, budget: float, stage: Stage) -> Iterator[Round]:
+    """Runs stages 0, 1, 2 and so on, until they stop finding breaks. Each doubling of the budget adds one."""
+    needed, quiet = max(math.ceil(math.log2(budget)) + 1, 0), 0
+    yield from stage(0)
+    for number in range(1, _MOST_STAGES + needed - 1 if needed else 0):
+        if not (before := ledger.frontier()).any():
+            return
+        yield from stage(number)
+        # On a curve, the radius that lost most is judged.
+        breaks = max(np.sum((before >= eps) & (ledger.frontier() < eps)) for eps in ledger.eps)
+        quiet = 0 if breaks > IGNORED_SHARE * np.count_nonzero(before) else quiet + 1
+        if quiet >= needed:
+            return
+    if needed:
+        ledger.findings.extend(_about_last_stage(ledger, int(breaks)))
+
+
+def _about_last_stage(ledger: Ledger, breaks: int) -> Iterator[Finding]:
+    examples, evidence = len(ledger.data), f"the longest stage of the search still broke {breaks} examples"
+    if np.count_nonzero(ledger.frontier()) <= NEGLIGIBLE_SURVIVORS * examples:
+        return
+    if breaks >= max(_DAMNING_BREAKS, _DAMNING_YIELD * examples):
+        yield distrust(evidence)
+    elif breaks >= max(_LEAST_BREAKS, _YIELD * examples):
+        yield Finding("convergence", "warn", evidence, "raise the budget")
+
+
+def _restarts(attack: Any, ledger: Ledger, threat: Threat, stage: int) -> Iterator[Round]:
+    """Stage 0 has the attack's own restarts, and each later stage doubles their total."""
+    total = attack.restarts * 2**stage
+    return _from_restart(
+        dataclasses.replace(attack, restarts=total), total // 2 * (stage > 0), ledger, threat
+    )
+
+
+def _from_restart(attack: Attack, first: int, ledger: Ledger, threat: Threat) -> Iterator[Round]:
+    for work in attack.rounds(ledger, threat):
+        items = (item for item in work.items if item.run.restart >= first)
+        yield work._replace(items=items, series=work.series and f"{work.series} from {first}")
+
+
+def _by_labels(ledger: Ledger, threat: Ball, stage: int) -> Iterator[Round]:
+    """Random points find small regions of another class, which a walk along one boundary misses."""
+    transfer = [PGD()] if ledger.lenses.surrogate else []
+    for attack in (*transfer, RandomSearch(), LabelOnly(minimal=False)):
+        yield from _restarts(attack, ledger, threat, stage)
 
 
 class _Editor:
@@ -68,35 +123,61 @@ class _Editor:
     An example of a deterministic model is attacked at its largest unbroken epsilon only.
     """
 
-    def __init__(self, ledger: Ledger, threat: Threat, times: int) -> None:
-        self._ledger, self._threat, self._times = ledger, threat, times
+    def __init__(self, ledger: Ledger, threat: Threat, budget: float) -> None:
+        self._ledger, self._threat, self._budget = ledger, threat, budget
         self._reasons, self._lenses_tried = known_reasons(ledger.lenses), 0
 
     def rounds(self) -> Iterator[Round]:
-        ledger, threat, times = self._ledger, self._threat, self._times
-        guided: Attack = PatchPGD(restarts=4 * times)
-        search: Callable[[int], Attack] = functools.partial(PatchSearch, restarts=times)
-        queries = 500
-        if isinstance(threat, L0):
-            guided, queries = SparsePGD(restarts=4 * times), 1000
-            search = functools.partial(SparseSearch, restarts=times)
-            if not ledger.stochastic:
-                yield from self._through_lenses(SigmaZero(restarts=times, targets=1, minimal=False))
+        ledger, threat = self._ledger, self._threat
+        if isinstance(threat, L0) and not ledger.stochastic:
+            yield from self._through_lenses(
+                lambda _: SigmaZero(targets=1, minimal=False).rounds(ledger, threat)
+            )
         for eps in filter(None, ledger.eps[::-1]):
-            chosen = np.ones(len(ledger.data), bool) if ledger.stochastic else ledger.frontier() == eps
+            chosen = np.ones(len(ledger.data), bool) if ledger.stochastic else ledger.frontier(eps) == eps
             if chosen.any():
-                yield from (_only(work, eps, chosen) for work in self._through_lenses(guided))
-                yield from (_only(work, eps, chosen) for work in self._while_it_yields(search, queries, eps))
-        ledger.outlook = None
+                stage = (
+                    self._patches(threat, eps, chosen)
+                    if isinstance(threat, Patch)
+                    else self._pixels(eps, chosen)
+                )
+                yield from _in_stages(ledger, self._budget, stage)
         if self._reasons:
             message = f"{listed(self._reasons)}, so the attack tried {self._lenses_tried} kinds of gradient"
             ledger.findings.append(Finding("adaptation", "note", message))
 
-    def _through_lenses(self, attack: Attack) -> Iterator[Round]:
+    def _pixels(self, eps: float, chosen: np.ndarray) -> Stage:
+        ledger, threat = self._ledger, self._threat
+
+        def stage(number: int) -> Iterator[Round]:
+            guided = self._through_lenses(lambda _: _restarts(SparsePGD(), ledger, threat, number))
+            search = _from_restart(SparseSearch(1000 * 2**number, number + 1), number, ledger, threat)
+            return (_only(work, eps, chosen) for work in itertools.chain(guided, search))
+
+        return stage
+
+    def _patches(self, threat: Patch, eps: float, chosen: np.ndarray) -> Stage:
+        ledger = self._ledger
+        surveys: dict[str, PatchSurvey] = {}
+
+        def stage(number: int) -> Iterator[Round]:
+            def guided(lens: Lens) -> Iterator[Round]:
+                if lens.name in surveys:
+                    return surveys[lens.name].more(2 ** (number - 1))
+                surveys[lens.name] = PatchSurvey(PatchPGD(), ledger, threat, eps, np.flatnonzero(chosen))
+                return surveys[lens.name].rounds()
+
+            yield from self._through_lenses(guided)
+            search = _from_restart(PatchSearch(500 * 2**number, number + 1), number, ledger, threat)
+            yield from (_only(work, eps, chosen) for work in search)
+
+        return stage
+
+    def _through_lenses(self, rounds: Callable[[Lens], Iterator[Round]]) -> Iterator[Round]:
         """Uses the most promising gradient, and every other one too if there is a reason to doubt it."""
         ledger = self._ledger
         for tried, lens in enumerate((lens for lens in ledger.lenses.adaptive() if not lens.blur), 1):
-            yield from (work._replace(lens=lens) for work in attack.rounds(ledger, self._threat))
+            yield from (work._replace(lens=lens) for work in rounds(lens))
             self._lenses_tried, radii = max(self._lenses_tried, tried), ledger.frontier()
             dead = np.sum((ledger.searched_radius() == 0) & (radii > 0)) / max(np.count_nonzero(radii), 1)
             if dead > _DEAD_SHARE and not self._reasons:
@@ -104,29 +185,6 @@ class _Editor:
             if not (self._reasons and radii.any()):
                 return
 
-    def _while_it_yields(self, search: Callable[[int], Attack], queries: int, eps: float) -> Iterator[Round]:
-        """A search that keeps breaking what gradients left has not converged, and they may be masked."""
-        ledger, examples = self._ledger, len(self._ledger.data)
-        for doublings in range(_MOST_DOUBLINGS + 1):
-            longer, before = search(queries * 2**doublings), len(ledger.unbroken(eps))
-            # Under the same name it would make the same draws again.
-            name = f"{longer.name}, {2**doublings}x" if doublings else longer.name
-            yield from (_renamed(work, name) for work in longer.rounds(ledger, self._threat))
-            breaks = before - (left := len(ledger.unbroken(eps)))
-            if breaks < max(_LEAST_BREAKS, _YIELD * examples):
-                return
-        if left <= NEGLIGIBLE_SURVIVORS * examples:
-            return
-        evidence = f"at eps {eps:g} the longest random search still broke {breaks} examples"
-        if breaks >= max(_DAMNING_BREAKS, _DAMNING_YIELD * examples):
-            ledger.findings.append(distrust(evidence))
-        else:
-            ledger.findings.append(Finding("convergence", "warn", evidence, "raise the budget"))
-
 
 def _only(work: Round, eps: float, chosen: np.ndarray) -> Round:
     return work._replace(items=(item for item in work.items if item.eps == eps and chosen[item.example]))
-
-
-def _renamed(work: Round, name: str) -> Round:
-    return work._replace(items=(item._replace(run=item.run._replace(name=name)) for item in work.items))

@@ -26,6 +26,7 @@ class Standings:
 
     Attributes:
         radius: The epsilon at which each example is being attacked.
+        done_above: The epsilons above this have been attacked in full.
         margin: The best that it has reached there.
         tries: By move, how often it has been tried on each example, or for a warm move on its best input.
         worked: Whether each example has had any run since its opening.
@@ -38,7 +39,7 @@ class Standings:
 
     def __init__(self, ledger: Ledger) -> None:
         examples = len(ledger.data)
-        self._ledger = ledger
+        self._ledger, self.done_above = ledger, np.inf
         self.radius, self.margin = np.zeros(examples), ledger.clean_margin.copy()
         self.tries: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(examples, int))
         self.worked = np.zeros(examples, bool)
@@ -56,13 +57,30 @@ class Standings:
     def unbroken(self) -> np.ndarray:
         return np.flatnonzero(self.radius > 0)
 
+    def broken(self) -> np.ndarray:
+        """Whether each example has been broken at its radius since the last `advance`."""
+        fell: np.ndarray = self._ledger.frontier(self.done_above) < self.radius
+        return fell
+
+    def has_break(self, examples: np.ndarray) -> np.ndarray:
+        """Whether each example has been broken at some larger radius."""
+        found: np.ndarray = np.isfinite(self._ledger.distance[examples])
+        return found
+
     def gaps(self, examples: np.ndarray) -> np.ndarray:
         gaps: np.ndarray = np.clip(-self.margin[examples], 0, np.finfo(np.float32).max)
         return gaps
 
+    def is_nearer_half(self, examples: np.ndarray) -> np.ndarray:
+        """Whether each example is among the nearer half of those at its radius."""
+        radii, places = np.unique(self.radius[examples], return_inverse=True)
+        medians = np.array([np.median(self.gaps(np.flatnonzero(self.radius == eps))) for eps in radii])
+        nearer: np.ndarray = self.gaps(examples) <= medians[places]
+        return nearer
+
     def advance(self) -> np.ndarray:
         """Moves broken examples down to their next epsilon, and returns those that start afresh there."""
-        frontier = self._ledger.frontier()
+        frontier = self._ledger.frontier(self.done_above)
         moved, self.radius = np.flatnonzero(frontier != self.radius), frontier
         self.margin[moved], self._rival_margin[moved] = self._ledger.clean_margin[moved], -np.inf
         for counts in (self.worked, *self.tries.values(), *self._attempts.values()):
@@ -73,11 +91,18 @@ class Standings:
             self._points.pop(example, None)
         return moved[frontier[moved] > 0]
 
+    def step_down(self) -> bool:
+        """Gives up the largest radius at which an example cannot count as a survivor, if there is one."""
+        stuck = self.radius[self._ledger.frontier(0) < self.radius]
+        if len(stuck):
+            self.done_above = max((eps for eps in self._ledger.eps if eps < stuck.max()), default=0)
+        return bool(len(stuck))
+
     def round(self, work: Work) -> Round:
         """Makes a round of moves of one family."""
         self.gains.clear()
         self.spent += sum(move.passes for _, move, _ in work)
-        kernel, lens = work[0][1].family
+        kernel, lens, _ = work[0][1].family
         return Round(kernel, self._items(work), lens)
 
     def _items(self, work: Work) -> Iterator[Item]:
@@ -93,14 +118,10 @@ class Standings:
                 rank = int(nearest[example, place - 1]) if place else 0
             run = Run(move.name, attempt, move.queries, move.knobs[attempt % len(move.knobs)], rank)
             listener = functools.partial(self._record, example, move, rank, margin[example], worked[example])
-            return Item(
-                example,
-                float(self.radius[example]),
-                run,
-                self._shelf.take([points[example]])[0] if move.warm and example in points else None,
-                listener,
-                margin[example],
-            )
+            start = self._shelf.take([points[example]])[0] if move.warm and example in points else None
+            if move.from_break:
+                start = self._ledger.shelf.take([(example, 0)])[0]
+            return Item(example, float(self.radius[example]), run, start, listener, margin[example])
 
         return (item(*each) for each in work)
 

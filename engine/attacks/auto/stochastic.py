@@ -127,7 +127,7 @@ class StochasticPlanner:
     def _conclude(self, square_wins: float) -> None:
         ledger = self._ledger
         if len(self._tried) > 1 or self._lens.name:
-            ledger.findings.append(what_was_done(self._reasons, self._tried, self._lens))
+            ledger.findings.append(what_was_done(self._reasons, self._tried, self._lens, ledger))
         if np.mean(ledger.wrong_share[:, 0] < 0.5) <= NEGLIGIBLE_SURVIVORS:
             return
         if self._control_wins < CONTROL_WINS:

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from jostle.engine.adaptive.lenses import Lens, Lenses
 from jostle.engine.findings import Finding, listed
+from jostle.engine.search.ledger import Ledger
 
 CONTROL_WINS = 0.75
 """A gradient should beat its own reverse on this share of examples. One that says nothing does on half."""
@@ -34,12 +37,21 @@ def known_reasons(lenses: Lenses) -> list[str]:
     return reasons
 
 
-def what_was_done(reasons: Sequence[str], tried: Sequence[Lens], best: Lens) -> Finding:
+def what_was_done(reasons: Sequence[str], tried: Sequence[Lens], best: Lens, ledger: Ledger) -> Finding:
     done = f"used {_DESCRIPTIONS[best.name]}"
     if len(tried) > 1:
         everything = listed([_DESCRIPTIONS[lens.name] for lens in tried])
-        done = f"tried {everything}; {_DESCRIPTIONS[best.name]} did best"
+        done = f"tried {everything}; {_verdict(best, ledger)}"
     return Finding("adaptation", "note", f"{listed(reasons)}, so the attack {done}")
+
+
+def _verdict(best: Lens, ledger: Ledger) -> str:
+    if not ledger.had_gradient:
+        return "all of them were zero, so only random starts and Square could find breaks"
+    credited = [ledger.attacks[index] for index in np.unique(ledger.broken_by) if index >= 0]
+    if credited and all("Square" in name for name in credited):
+        return "none of them broke an example, but Square did"
+    return f"{_DESCRIPTIONS[best.name]} did best"
 
 
 def failed_control(wins: float) -> str:

@@ -1,0 +1,49 @@
+"""The size of a model's logits, measured so that masked classes do not count."""
+
+import numpy as np
+
+ROUNDING = 2.0**-18
+"""Sums in another order, as on other hardware, move a margin by up to this share of the logits' size."""
+# The standard deviation of the logits of a robust image classifier.
+_TYPICAL_SPREAD = 2.0
+# Classes are taken to be masked beyond a gap this many times as wide as the range of the logits above it.
+_MASK_GAP = 20.0
+
+
+def unmasked(logits: np.ndarray) -> np.ma.MaskedArray:
+    """Returns logits of shape (examples, classes) in float64, without those of masked classes.
+
+    A mask may be minus infinity or any number far below the other logits.
+
+    >>> unmasked(np.array([[1, 3, -1e9, 2]])).mask.tolist()
+    [[False, False, True, False]]
+    """
+    values = np.where(np.isfinite(logits), logits, np.nan).astype(np.float64)
+    falling = -np.sort(-values, axis=1)
+    behind, gaps = falling[:, :1] - falling[:, :-1], -np.diff(falling, axis=1)
+    # Two classes can be close by chance, so their range counts as no less than the typical lead.
+    leads = np.min(gaps, axis=1, where=(behind == 0) & (gaps > 0), initial=np.inf)
+    typical = np.median(leads[leads < np.inf]) if np.any(leads < np.inf) else 0
+    wide = (behind > 0) & (gaps > _MASK_GAP * np.maximum(behind, typical))
+    lowest = np.max(falling[:, :-1], axis=1, where=wide, initial=-np.inf, keepdims=True)
+    return np.ma.masked_array(values, ~(values >= lowest))
+
+
+def scales(logits: np.ndarray) -> np.ndarray:
+    """Returns what to divide each example's logits by to bring them to a typical size."""
+    spread = unmasked(logits).std(axis=1).filled(0)
+    return np.where(spread > 0, spread / _TYPICAL_SPREAD, 1)
+
+
+def sizes(logits: np.ndarray) -> np.ndarray:
+    """Returns the magnitude of each example's logits, to which their rounding errors are proportional."""
+    return np.asarray(np.ma.abs(unmasked(logits)).max(axis=1).filled(0))
+
+
+def rows_differ(logits: np.ndarray, others: np.ndarray, share: float) -> np.ndarray:
+    """Whether each row of `others` is off by more than rounding and this share of the logits' range."""
+    ranges = np.ma.ptp(unmasked(logits), axis=1).filled(0)
+    allowed = share * np.maximum(ranges, np.median(ranges))[: len(others), None]
+    # A masked class may be off by its own rounding, but that hides nothing in the other classes.
+    close = np.isclose(others, logits[: len(others)], rtol=2.0**-19, atol=allowed, equal_nan=True)
+    return np.asarray(~close.all(axis=1))
