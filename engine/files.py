@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import safetensors
 
 from jostle.engine import early_files
@@ -164,6 +163,8 @@ def _stated_format(path: Path) -> object:
 @contextlib.contextmanager
 def locked(folder: Path, name: object = None) -> Iterator[None]:
     """Holds a lock that ends with the process, and removes a new folder in which nothing was saved."""
+    import filelock
+
     name, created, lock = name or folder, not folder.exists(), filelock.FileLock(folder / LOCK)
     # Taking the lock may empty its file.
     Outputs(folder, "lock").require_room(LOCK)

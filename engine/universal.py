@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from jostle.engine import losses, programs
@@ -49,6 +48,8 @@ def train_patch(
         steps: Of Adam.
         seed: Fixes every random draw.
     """
+    import optax
+
     require_count("side", side)
     require_count("steps", steps)
     subject = prepare(

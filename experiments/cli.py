@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TextIO
 
 import jax
-import platformdirs
 from absl import flags
 
+from jostle.engine.cache import cache_folder
 from jostle.engine.certificates.certificate import ContradictionError
 from jostle.engine.errors import EvaluationWarning, InputError, first_line
 from jostle.engine.host_code import is_from_model, own_errors
@@ -188,5 +188,5 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def _cache_compiled_programs() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("jostle") / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

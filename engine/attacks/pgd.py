@@ -7,13 +7,13 @@ direction so that restarts differ in what the model sees, not only in their pixe
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from jostle.engine.attacks.base import (
@@ -34,6 +34,9 @@ from jostle.engine.errors import MAX_COUNT, InputError, first_line, require_coun
 from jostle.engine.losses import LOSSES, loss_by_number
 from jostle.engine.search.ledger import Ledger
 from jostle.engine.threats import Ball
+
+if TYPE_CHECKING:
+    import optax
 
 UserLoss = Callable[[Array, Any, Array], Array]
 STEP_RULES = ("steepest", "sign", "normalised")
@@ -134,7 +137,7 @@ class PGD(RestartAttack):
     step_fraction: float | None = None
     schedule: str | None = None
     loss: str | UserLoss = "mixed"
-    step_rule: str | optax.GradientTransformation = "steepest"
+    step_rule: "str | optax.GradientTransformation" = "steepest"
     random_start: bool = True
     odi_steps: int = 0
     frontier: bool = False
@@ -151,7 +154,7 @@ class PGD(RestartAttack):
             require_choice("schedule", self.schedule, ("constant", "cosine"))
         if not callable(self.loss):
             require_choice("loss", self.loss, ("mixed", *LOSSES))
-        if not isinstance(self.step_rule, optax.GradientTransformation):
+        if not _is_from_optax(self.step_rule):
             require_choice("step_rule, unless an optax transformation,", self.step_rule, STEP_RULES)
 
     def kernel(self, threat: Ball) -> PGDKernel:
@@ -238,3 +241,8 @@ def _call_user_loss(loss: UserLoss, logits: Array, aux: Any, y: Array) -> Array:
         return jnp.asarray(loss(logits, aux, y), logits.dtype).reshape(())
     except (TypeError, ValueError, IndexError) as error:
         raise InputError(f"{contract}; this one failed with {first_line(error)}") from error
+
+
+def _is_from_optax(rule: object) -> bool:
+    optax = sys.modules.get("optax")  # Whoever made a transformation has imported it.
+    return optax is not None and isinstance(rule, optax.GradientTransformation)

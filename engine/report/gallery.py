@@ -4,7 +4,6 @@ import io
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from jostle.engine.measures import measure
 from jostle.engine.results.result import Result, Status
@@ -27,6 +26,8 @@ def is_image(shape: tuple[int, ...]) -> bool:
 
 
 def to_png(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
     file = io.BytesIO()
     Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(file, "PNG")
     return file.getvalue()

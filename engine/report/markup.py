@@ -6,8 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 _LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"[": "{[}", "]": "{]}", "*": "{*}", "`": "\\`{}", '"': "''"}
@@ -22,6 +20,8 @@ _LATEX_ESCAPES = str.maketrans(
 
 def render(page: str, **values: Any) -> bytes:
     """Renders the template of a page, such as "report.html"."""
+    import jinja2
+
     options: dict[str, dict[str, Any]] = {
         ".html": {"autoescape": True},
         ".md": {"finalize": _markdown},

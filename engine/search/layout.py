@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
-import platformdirs
 
 from jostle.engine import programs
+from jostle.engine.cache import cache_folder
 from jostle.engine.classifier import Classifier
 from jostle.engine.files import write_atomically
 
@@ -137,7 +137,7 @@ def _remembered_size(model: Classifier, shape: tuple[int, ...], devices: Sequenc
 
 
 def _sizes() -> Path:
-    return platformdirs.user_cache_path("jostle") / "lanes"
+    return cache_folder() / "lanes"
 
 
 def cpu_streams() -> int:

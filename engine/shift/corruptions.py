@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import scipy  # It loads `ndimage` on first use.
-from PIL import Image
 
 Corruption = Callable[[np.ndarray, float, np.random.RandomState], Any]
 SEVERITIES = range(1, 6)
@@ -32,6 +31,8 @@ def _brightness(x: np.ndarray, added: float, _: np.random.RandomState) -> Any:
 
 
 def _pixelation(x: np.ndarray, kept: float, _: np.random.RandomState) -> Any:
+    from PIL import Image
+
     size = (x.shape[1], x.shape[0])
     small = (max(round(kept * size[0]), 1), max(round(kept * size[1]), 1))
     channels = (Image.fromarray(channel.astype(np.float32)) for channel in np.moveaxis(x, 2, 0))
@@ -44,6 +45,8 @@ def _pixelation(x: np.ndarray, kept: float, _: np.random.RandomState) -> Any:
 
 
 def _jpeg(x: np.ndarray, quality: float, _: np.random.RandomState) -> Any:
+    from PIL import Image
+
     file, pixels = io.BytesIO(), np.round(255 * x).astype(np.uint8)
     Image.fromarray(pixels[..., 0] if x.shape[2] == 1 else pixels).save(file, "JPEG", quality=int(quality))
     return np.asarray(Image.open(file)).reshape(x.shape) / 255

@@ -1,8 +1,8 @@
 """python -m jostle.experiments.benchmarks.second_run [--only=mnist] [--cases=reference]
 
-Runs the default attack, and then again on its survivors alone, with other random draws. The second run should
-break at most one example or 1% of them, whichever is more; if not, the exit status is 1. The cases are those of
-`reference_cases`, and for each of their models two radii at which under 5% of 3,000 images survive.
+Runs the default attack, and then again on its survivors alone, with other random draws. The second run
+should break at most one example or 1% of them, whichever is more; if not, the exit status is 1. The cases are
+those of `reference_cases`, and for each of their models two radii at which under 5% of 3,000 images survive.
 """
 
 import sys
@@ -47,9 +47,8 @@ def _cases(kinds: list[str]) -> Iterator[reference_cases.Case]:
 
 def run(values: flags.FlagValues, arguments: list[str]) -> int:
     options.positional(arguments)
-    print(
-        "| Model | Threat | Images | Survivors | Passes | Broken by the second run |\n" + "| --- " * 6 + "|"
-    )
+    print("| Model | Threat | Images | Survivors | Passes | Broken by the second run |")
+    print("| --- " * 6 + "|")
     status = 0
     for case in (case for case in _cases(values.cases) if values.only in case.name):
         x, y, _ = sources.examples_from(published.assets() / "data" / case.data, case.examples)

@@ -4,8 +4,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-import platformdirs
-
+from jostle.engine.cache import cache_folder
 from jostle.engine.errors import InputError, first_line
 from jostle.experiments.datasets import arrays, cifar
 from jostle.experiments.datasets.base import Hints, Source, choose_split
@@ -78,7 +77,7 @@ def _fetch(name: str, file: str) -> Path:
     import pooch  # With requests, it takes a moment to import.
 
     url = f"{(os.environ.get('JOSTLE_MIRROR') or HOSTS[name]).rstrip('/')}/{file}"
-    cache = platformdirs.user_cache_path("jostle") / "data"
+    cache = cache_folder() / "data"
     if not (cache / file).exists():
         print(f"downloading {url}", flush=True)
     pooch.get_logger().setLevel("WARNING")

@@ -1,5 +1,7 @@
 """Encoded images, brought to one size as torchvision and timm do for evaluation."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -9,14 +11,17 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jostle.engine.classifier import Resizing
 from jostle.engine.errors import InputError, first_line
 from jostle.engine.spool import Spool
 from jostle.experiments.datasets.base import require_file
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 MAX_PIXELS = 2**27
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "TIFF", "WEBP", "GIF")
@@ -47,6 +52,8 @@ class Pictures:
 
     def size(self, position: int) -> tuple[int, int]:
         """Returns the height and width of the upright image, from the header alone."""
+        from PIL import ExifTags
+
         with self._open(position) as image:
             # Pillow itself gives the upright size of a TIFF.
             turned = (
@@ -62,6 +69,8 @@ class Pictures:
             shape: Height, width, and 1 or 3 channels.
             resizing: None if every image must have that size already.
         """
+        from PIL import ImageOps
+
         brightest_in_16_bits: dict[int, int] = {}
 
         def one(position: int) -> np.ndarray:
@@ -102,6 +111,8 @@ class Pictures:
 
     @contextlib.contextmanager
     def _open(self, position: int) -> Iterator[Image.Image]:
+        from PIL import Image, UnidentifiedImageError
+
         file = self.file(position)
         try:
             # Given a path, Pillow maps a TIFF into memory, and scrambles it if it is to be turned.
@@ -146,6 +157,8 @@ def _is_drawn_in_alpha(image: Image.Image) -> bool:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
+    from PIL import Image
+
     # Pillow's own conversion clips at 255, which turns a 16-bit image white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
         return Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
@@ -162,6 +175,8 @@ def _cover(height: int, width: int, resizing: Resizing) -> tuple[int, int]:
 
 def _resize(image: Image.Image, height: int, width: int, resizing: Resizing) -> Image.Image:
     """Scales and crops with the roundings of timm, which are torchvision's for a square."""
+    from PIL import Image
+
     least_height, least_width = _cover(height, width, resizing)
     if height == width:
         scaled = [least_width * side // min(image.size) for side in image.size]

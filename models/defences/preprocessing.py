@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from PIL import Image
 
 from jostle.engine.errors import InputError
 
@@ -74,6 +73,8 @@ def _sorted(a: Array, b: Array, c: Array) -> tuple[Array, Array, Array]:
 
 
 def _recompress(batch: np.ndarray) -> np.ndarray:
+    from PIL import Image
+
     decoded = []
     for pixels in np.asarray(batch).reshape(-1, *batch.shape[-3:]):
         file = io.BytesIO()
