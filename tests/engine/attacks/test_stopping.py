@@ -1,0 +1,23 @@
+import math
+
+from jostle.engine.attacks.auto.stopping import Effort, budget_used
+
+
+def used(survivors=100, spent=60_000, before_break=0, since_arrival=math.inf, masked=False):
+    return budget_used(Effort(survivors, spent, before_break, since_arrival, masked))
+
+
+def test_a_few_survivors_share_a_stretch_and_many_get_one_each():
+    assert used(1, 6_000) == used(10, 60_000) == used(200, 60_000) == used(2_000, 600_000) == 1
+    assert used(spent=30_000) == 0.5
+
+
+def test_a_late_break_lengthens_the_stretch_up_to_a_limit():
+    assert used(spent=70_000, before_break=10_000) == 1
+    assert used(spent=300_000, before_break=100_000) == 1
+    assert used(spent=3_000_000, before_break=2_999_000) == 1
+
+
+def test_masked_gradients_and_a_newcomer_need_more():
+    assert used(spent=200_000, masked=True) == 1
+    assert used(spent=10**7, since_arrival=3_000) == 0.5
