@@ -15,6 +15,8 @@ from jostle.engine.search.ledger import Ledger, Outcome
 
 # A break shows only that the move could close the gap, so it is credited with somewhat more.
 _BREAK_CREDIT = 1.5
+# An input that warm runs have not improved in this many passes is a local maximum, and is given up.
+_STALE_PASSES = 1_200
 Work = list[tuple[int, Move, int | None]]
 """Runs as (example, move, rank). A rank of None leaves the rival to the move."""
 
@@ -52,6 +54,7 @@ class Standings:
         self._warm: set[str] = set()
         # A round still reads the points that it began with, so each is kept under a key of its own.
         self._points: dict[int, Key] = {}
+        self._point_margin, self._stale, self._given_up = self.margin.copy(), *np.zeros((2, examples), int)
         self._shelf, self._versions = Shelf(), itertools.count()
 
     def unbroken(self) -> np.ndarray:
@@ -83,7 +86,8 @@ class Standings:
         frontier = self._ledger.frontier(self.done_above)
         moved, self.radius = np.flatnonzero(frontier != self.radius), frontier
         self.margin[moved], self._rival_margin[moved] = self._ledger.clean_margin[moved], -np.inf
-        for counts in (self.worked, *self.tries.values(), *self._attempts.values()):
+        self._point_margin[moved] = self.margin[moved]
+        for counts in (self.worked, self._stale, self._given_up, *self.tries.values(), *self._attempts.values()):
             counts[moved] = 0
         for margins in self.reached.values():
             margins[moved] = np.nan
@@ -101,13 +105,22 @@ class Standings:
     def round(self, work: Work) -> Round:
         """Makes a round of moves of one family."""
         self.gains.clear()
+        self._give_up(np.flatnonzero(self._stale >= _STALE_PASSES))
         self.spent += sum(move.passes for _, move, _ in work)
         kernel, lens, _ = work[0][1].family
         return Round(kernel, self._items(work), lens)
 
+    def _give_up(self, examples: np.ndarray) -> None:
+        """Makes the next run on each example supply the input that warm runs carry on from."""
+        self._point_margin[examples], self._stale[examples] = self._ledger.clean_margin[examples], 0
+        self._given_up[examples] += 1
+        for example in examples.tolist():
+            self._points.pop(example, None)
+
     def _items(self, work: Work) -> Iterator[Item]:
         """Items are made lazily, from the standings as they were when this was called."""
         margin, worked, points = self.margin.copy(), self.worked.copy(), self._points.copy()
+        point_margin = self._point_margin.copy()
         nearest = 1 + np.argsort(-self._rival_margin, axis=1, kind="stable")
 
         def item(example: int, move: Move, rank: int | None) -> Item:
@@ -121,7 +134,7 @@ class Standings:
             start = self._shelf.take([points[example]])[0] if move.warm and example in points else None
             if move.from_break:
                 start = self._ledger.shelf.take([(example, 0)])[0]
-            return Item(example, float(self.radius[example]), run, start, listener, margin[example])
+            return Item(example, float(self.radius[example]), run, start, listener, point_margin[example])
 
         return (item(*each) for each in work)
 
@@ -134,20 +147,23 @@ class Standings:
             self._warm.add(move.name)
         broke = any(found.verdict.distance <= self.radius[example] for found in outcome.candidates)
         margin = min(outcome.margin, 0.0)
-        gain = -_BREAK_CREDIT * before if broke else margin - before
+        gain = -_BREAK_CREDIT * before if broke else margin - float(before)
         self.gains[move.name, worked].append(gain if math.isfinite(gain) else 0.0)
         self.reached[move.name][example] = np.inf if broke else margin
         if move.name == PROBE.name and rank <= 1 and (promised := outcome.slope * self.radius[example]):
             self.kept_promise[example] = (margin - self._ledger.clean_margin[example]) / promised
         if rank:
             self._rival_margin[example, rank - 1] = max(self._rival_margin[example, rank - 1], margin)
-        if margin <= self.margin[example]:
+        self.margin[example] = max(self.margin[example], margin)
+        self._stale[example] += move.passes * move.warm
+        if margin <= self._point_margin[example]:
             return
         # A warm move has something new to work on only after a gain that is more than rounding.
-        if margin > 0.9 * self.margin[example]:
+        if margin > 0.9 * self._point_margin[example]:
+            self._stale[example] = 0
             for name in self._warm:
-                self.tries[name][example] = int(name == move.name)
-        self.margin[example] = margin
+                self.tries[name][example] = self._given_up[example] + int(name == move.name)
+        self._point_margin[example] = margin
         self._points.pop(example, None)
         if outcome.best_x is not None and not move.kernel.leaves_ball:
             self._points[example] = key = (example, next(self._versions))
