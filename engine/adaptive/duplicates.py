@@ -43,9 +43,11 @@ def without_copies(model: Classifier, logits: np.ndarray) -> Classifier | None:
     A class is hidden only at inputs where it still is a copy, so no prediction changes.
     """
     originals = find_originals(logits)
-    if not (copies := originals != np.arange(len(originals))).any():
+    rows = logits[~np.isnan(logits).any(axis=1)]
+    # Where no logit has moved, every class looks like a copy.
+    if not (copies := originals != np.arange(len(originals))).any() or np.all(rows == rows[0]):
         return None
-    first = logits[~np.isnan(logits).any(axis=1)][0]
+    first = rows[0]
     lag = np.subtract(first[originals], first, out=np.zeros_like(first), where=copies)
 
     def hide(outputs: Outputs, x: Array) -> Outputs:

@@ -19,7 +19,7 @@ from jostle.experiments.datasets import sources
 _LARGE_RADII = {
     "cifar10_pgd": ("20/255", "24/255"),
     "cifar_cnn_a_adv": ("11/255", "13/255"),
-    "cifar_kw_small_l2_36": ("2", "2.5"),
+    "cifar_kw_small_l2_36": ("2.5", "3"),
     "cifar_resnet2b_bn_adv8": ("12/255", "14/255"),
     "cifar_resnet4b": ("12/255", "14/255"),
     "mnist_cnn_a_adv": ("0.365", "0.375"),

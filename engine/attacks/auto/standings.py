@@ -87,7 +87,13 @@ class Standings:
         moved, self.radius = np.flatnonzero(frontier != self.radius), frontier
         self.margin[moved], self._rival_margin[moved] = self._ledger.clean_margin[moved], -np.inf
         self._point_margin[moved] = self.margin[moved]
-        for counts in (self.worked, self._stale, self._given_up, *self.tries.values(), *self._attempts.values()):
+        for counts in (
+            self.worked,
+            self._stale,
+            self._given_up,
+            *self.tries.values(),
+            *self._attempts.values(),
+        ):
             counts[moved] = 0
         for margins in self.reached.values():
             margins[moved] = np.nan

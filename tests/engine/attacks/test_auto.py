@@ -20,17 +20,23 @@ def test_linear_models_match_their_closed_form(threat, classes):
     assert "warm Square" in result.attacks
 
 
-def on_bumpy(**options):
-    model, x, y = bumpy(200)
-    return jostle.evaluate(model, x, y, jostle.Linf(), [0.05, 0.12], **options)
-
-
 def test_a_larger_budget_keeps_every_break():
-    small, usual, large = (on_bumpy(budget=budget) for budget in (0.05, 1, 5))
+    # Breaks lie on a few narrow peaks, so they keep coming for a long time.
+    smooth, x, _ = bumpy(200)
+    model = jostle.Classifier(lambda p, x: smooth.apply(p, 4 * x) + jnp.array([14.0, 0, 0]), smooth.params)
+    y = np.argmax(model(x), axis=1)
+    small, usual, large = (
+        jostle.evaluate(model, x, y, jostle.Linf(), [0.05, 0.12], budget=budget) for budget in (0.01, 0.2, 1)
+    )
     for less, more in ((small, usual), (usual, large)):
         assert less.cost.passes < more.cost.passes
         assert np.all(more.distances <= less.distances)
     assert large.robust(0.12).sum() < small.robust(0.12).sum()
+
+
+def on_bumpy(**options):
+    model, x, y = bumpy(200)
+    return jostle.evaluate(model, x, y, jostle.Linf(), [0.05, 0.12], **options)
 
 
 @pytest.mark.parametrize("lanes", [1, 7])
