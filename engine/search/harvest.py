@@ -31,6 +31,8 @@ def harvest(stream: Stream, record: Record, verifier: Verifier, stochastic: bool
             stream.misled |= bool(record.score[slot] > _CLEAR_LEAD * stream.ledger.scale[ticket.example])
         # A NaN in the true model, or a candidate outside the threat set, leaves the example in doubt.
         doubt = float(record.doubt[slot]) if len(allowed) == len(offered) else ticket.eps
+        if doubt == stream.threat.search_radius(ticket.eps):
+            doubt = ticket.eps  # The search's radius is rounded to float32, perhaps upwards.
         if allowed and not accepted and stream.pool.kernel.leaves_ball:
             # So does a nearest break that was only a tie, since the run's other breaks were not kept.
             doubt = min(doubt, allowed[0].verdict.distance)

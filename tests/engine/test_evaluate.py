@@ -67,7 +67,7 @@ def test_figures_follow_from_the_verdicts():
         ({"precision": "int8"}, "precision"),
         ({"threat": "linf"}, "threat must be"),
         ({"model": affine}, "jostle.Classifier"),
-        ({"model": CASE.wrapped(lambda z: {"logits": z})}, "must return logits"),
+        ({"model": CASE.wrapped(lambda z: {"boxes": z, "labels": z})}, "must return logits"),
         ({"model": CASE.wrapped(lambda z: z - z.mean(axis=0))}, "rest of its batch"),
         ({"model": CASE.wrapped(lambda z: jax.nn.sigmoid(z[:, 0])), "y": CASE.y % 2}, "before the sigmoid"),
     ],
