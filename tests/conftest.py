@@ -6,6 +6,7 @@ pytest tests      both; any file, folder, -k or -m that is given chooses from bo
 """
 
 import functools
+import gc
 import inspect
 import os
 import re
@@ -22,6 +23,7 @@ QUICK = {
     "engine/attacks/test_auto.py": ("[2-L2]", "L1]", "[10-Linf]", "audit", "noisy_queries", "wrong_way"),
     "engine/attacks/test_components.py": ("L1]", "L2]", "any_shape", "thousand_classes", "two_classes"),
     "engine/attacks/test_pgd.py": ("reaching_the_target", "two_steps"),
+    "engine/attacks/test_stopping.py": (),
     "engine/certificates/test_certify.py": ("both_certified_and_broken",),
     "engine/diagnostics/test_checks.py": ("sound_model",),
     "engine/diagnostics/test_convergence.py": (),
@@ -85,6 +87,16 @@ def _compile_in_haste(monkeypatch):
     import compiling
 
     compiling.hurry(monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_programs():
+    """Each takes a few of the 65,530 memory maps that Linux allows a process, and XLA crashes with none."""
+    import jax
+
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 def pytest_unconfigure():

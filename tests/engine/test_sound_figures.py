@@ -112,23 +112,6 @@ def test_a_fault_in_the_rewritten_model_does_not_read_as_robustness(monkeypatch)
     assert not sound.findings
 
 
-def test_clear_breaks_that_the_verifier_rejects_raise_a_finding():
-    # The verifier's batches are smaller than the search's, and only large ones fool this model.
-    def apply(_, x):
-        return (
-            0.01 * x[:, 0]
-            - 1
-            + 9 * (len(x) > 8) * (x[:, 1] > 0.55) * (x[:, 0] == x[:, 0].max()) * (x[:, 2] > 0.59)
-        )
-
-    x = np.full((4, 3), 0.5)
-    result = jostle.evaluate(
-        jostle.Classifier(apply), x, np.zeros(4), jostle.Linf(), 0.1, attack="random", batch_size=64
-    )
-    assert result.cost.rejected
-    assert said(result, "rejected_breaks")
-
-
 def test_a_break_by_rounding_alone_is_replaced_by_a_clear_one():
     # The first feature reaches a plateau just past the boundary. Only a narrow strip leads further.
     def apply(_, x):

@@ -146,7 +146,7 @@ def test_a_profile_marks_what_it_did_not_test(capsys):
 def test_a_universal_patch_from_the_command_line(capsys):
     command = ["evaluate", *SUBJECT, "--threat=universal_patch", "--eps=10", "--patch_steps=30"]
     assert cli.main([*command, "--patch_examples=100:200", "--out=run"]) == cli.main(["verify", "run"]) == 0
-    assert "one patch of side eps for all examples, on a grid of stride 4" in capsys.readouterr().out
+    assert "one patch of side eps for all examples, at any position" in capsys.readouterr().out
     assert jostle.load_result("run").robust_accuracy() < 0.5
     assert cli.main([*command, "--patch_examples=0:11"]) == 2
     assert "overlap" in capsys.readouterr().err

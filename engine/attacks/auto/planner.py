@@ -55,7 +55,7 @@ class _Level:
         self.odds: dict[tuple[str, bool], Odds] = collections.defaultdict(Odds)
         self.credit: dict[Family, Credit] = collections.defaultdict(Credit)
         self.audits: dict[str, Audit] = collections.defaultdict(Audit)
-        self.rounds = 0
+        self.rounds = self._breaks = 0
         self.by_family: collections.Counter[Family] = collections.Counter()
         # Per example, its passes so far, and those that it had at each of the last few breaks.
         self._passes: collections.Counter[int] = collections.Counter()
@@ -64,7 +64,7 @@ class _Level:
         self._since_arrival = math.inf
 
     def record(self, work: Work, breaks: int, survivors: int) -> None:
-        self.rounds += 1
+        self.rounds, self._breaks = self.rounds + 1, self._breaks + breaks
         for example, move, _ in work:
             self._passes[example] += move.passes
             self.by_family[move.family] += move.passes
@@ -80,7 +80,7 @@ class _Level:
         last_break = self._at_breaks[0] if self._at_breaks else collections.Counter()
         spent, before = (sum(passes[each] for each in examples) for passes in (self._passes, last_break))
         masked |= any(audit.damning for audit in self.audits.values())
-        return Effort(len(examples), spent, before, self._since_arrival, masked)
+        return Effort(len(examples), spent, before, self._since_arrival, masked, self._breaks)
 
 
 class Planner:

@@ -1,7 +1,7 @@
 """When the default attack has done enough at one radius.
 
-The rule looks only at the examples that are still unbroken there. So the effort that they get does not
-depend on how many others fell, nor on how many other radii there are.
+The rule counts only the passes of the examples that are still unbroken there. So the effort that they get does
+not depend on how many others fell in the opening, nor on how many other radii there are.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,9 @@ from typing import NamedTuple
 _PASSES_PER_SURVIVOR = 300
 # ...or this, which a few survivors share, since one break among them matters as much as one among many...
 _SHARED_PASSES = 60_000
+# ...or this for each break that the opening missed, up to so many. They show that the model has examples which
+# are hard to break, and among few survivors a long wait for the next may be mere chance...
+_PASSES_PER_LATE_BREAK, _MOST_LATE_BREAKS = 30_000, 10
 # ...or this many times what the survivors had been given when the last break came. Late breaks show that
 # others may come later still.
 _PATIENCE = 2.0
@@ -33,6 +36,7 @@ class Effort(NamedTuple):
         since_arrival: The part that came after the last example moved down from a larger radius; infinite
             if none did.
         masked: Whether the model's gradients are suspected of being masked.
+        late_breaks: How many examples have been broken there after their opening.
     """
 
     survivors: int
@@ -40,12 +44,17 @@ class Effort(NamedTuple):
     before_break: float
     since_arrival: float
     masked: bool
+    late_breaks: int
 
 
 def budget_used(effort: Effort) -> float:
     """Returns the budget that this effort satisfies. A run with a larger budget goes on."""
     each = _MASKED_PASSES_PER_SURVIVOR if effort.masked else _PASSES_PER_SURVIVOR
-    least = max(each * effort.survivors, min(_SHARED_PASSES, _PASSES_ALONE * effort.survivors))
-    stretch = (effort.spent - effort.before_break) / max(least, _PATIENCE * effort.before_break)
+    stretch = (effort.spent - effort.before_break) / max(
+        each * effort.survivors,
+        min(_SHARED_PASSES, _PASSES_ALONE * effort.survivors),
+        _PASSES_PER_LATE_BREAK * min(effort.late_breaks, _MOST_LATE_BREAKS),
+        _PATIENCE * effort.before_break,
+    )
     limit = effort.spent / (_MOST_PASSES_PER_SURVIVOR * effort.survivors)
     return min(max(stretch, limit), effort.since_arrival / _PASSES_ALONE)

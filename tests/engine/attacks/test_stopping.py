@@ -3,8 +3,8 @@ import math
 from jostle.engine.attacks.auto.stopping import Effort, budget_used
 
 
-def used(survivors=100, spent=60_000, before_break=0, since_arrival=math.inf, masked=False):
-    return budget_used(Effort(survivors, spent, before_break, since_arrival, masked))
+def used(survivors=100, spent=60_000, before_break=0, since_arrival=math.inf, masked=False, late_breaks=0):
+    return budget_used(Effort(survivors, spent, before_break, since_arrival, masked, late_breaks))
 
 
 def test_a_few_survivors_share_a_stretch_and_many_get_one_each():
@@ -21,3 +21,7 @@ def test_a_late_break_lengthens_the_stretch_up_to_a_limit():
 def test_masked_gradients_and_a_newcomer_need_more():
     assert used(spent=200_000, masked=True) == 1
     assert used(spent=10**7, since_arrival=3_000) == 0.5
+
+
+def test_each_of_the_first_breaks_after_the_opening_asks_for_more():
+    assert used(spent=90_000, late_breaks=3) == used(spent=300_000, late_breaks=50) == 1

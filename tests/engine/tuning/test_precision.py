@@ -7,6 +7,7 @@ import pytest
 
 import jostle
 from jostle.engine.tuning.precision import faster_on, first_faithful, frozen_at
+from jostle.engine.verifier import Verifier
 from support import assert_breaks_hold
 
 
@@ -23,15 +24,32 @@ def cancelling(error):
 X, ATTACK = np.array([[0.55], [0.52]]), jostle.PGD(20, 3, step_size=0.01, random_start=False)
 
 
+@pytest.fixture
+def _unnoticed(monkeypatch):
+    """As if bfloat16 had been right on the inputs on which it is compared with the model."""
+    monkeypatch.setattr(Verifier, "agrees", lambda *_: True)
+
+
+def test_a_model_that_bfloat16_changes_is_searched_as_given():
+    result = jostle.evaluate(
+        cancelling(1), X, [0, 0], jostle.Linf(), 0.17, attack=ATTACK, precision="bfloat16"
+    )
+    assert result.status().tolist() == ["broken", "survived"]
+    assert [finding.check for finding in result.findings] == ["rewritten_model"]
+
+
+@pytest.mark.usefixtures("_unnoticed")
 def test_a_candidate_that_only_bfloat16_believes_cancels_no_work():
     model = cancelling(1)
     result = jostle.evaluate(model, X, [0, 0], jostle.Linf(), 0.17, attack=ATTACK, precision="bfloat16")
     assert result.status().tolist() == ["broken", "survived"]
     assert result.cost.rejected >= 10
+    assert [finding.check for finding in result.findings] == ["rejected_breaks"]
     assert result.cost.backwards - result.cost.idle // 2 >= 3 * 21 + 16
     assert_breaks_hold(result, model, X, [0, 0])
 
 
+@pytest.mark.usefixtures("_unnoticed")
 def test_a_break_that_bfloat16_cannot_see_is_found_at_full_precision():
     model = cancelling(-1)
     rough = frozen_at(model, 1, (1,), "cpu", "bfloat16")
