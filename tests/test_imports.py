@@ -48,13 +48,13 @@ def test_what_is_blocked_cannot_be_had(code, error, python_without):
     assert error in python_without(UNUSED, "-c", code).stderr
 
 
-def test_a_function_is_evaluated_with_jax_numpy_scipy_and_safetensors_alone(python_without):
+def test_a_function_is_evaluated_without_flax_or_the_libraries_of_the_commands(python_without):
     code = (
         "import jostle, numpy as np; model = jostle.Classifier(lambda _, x: x);"
         "result = jostle.evaluate(model, np.array([[0.6, 0.5], [0.9, 0.1]]), [0, 0], jostle.Linf(), 0.1);"
         "print(result.robust(0.1), jostle.__version__)"
     )
-    done = python_without([*UNUSED, "absl", "flax", "optax", "platformdirs", "rich"], "-c", code)
+    done = python_without([*UNUSED, "absl", "flax", "optax", "rich"], "-c", code)
     assert done.stdout == f"[False  True] {jostle.__version__}\n", done.stderr
 
 

@@ -1,7 +1,7 @@
 """When the default attack has done enough at one radius.
 
-The rule counts only the passes of the examples that are still unbroken there. So the effort that they get does
-not depend on how many others fell in the opening, nor on how many other radii there are.
+The rule counts only the passes of the examples that are still unbroken there. So the effort that they get
+does not depend on how many others fell in the opening, nor on how many other radii there are.
 """
 
 from typing import NamedTuple
@@ -10,8 +10,8 @@ from typing import NamedTuple
 _PASSES_PER_SURVIVOR = 300
 # ...or this, which a few survivors share, since one break among them matters as much as one among many...
 _SHARED_PASSES = 60_000
-# ...or this for each break that the opening missed, up to so many. They show that the model has examples which
-# are hard to break, and among few survivors a long wait for the next may be mere chance...
+# ...or this for each break that the opening missed, up to so many. They show that the model has examples
+# which are hard to break, and among few survivors a long wait for the next may be mere chance...
 _PASSES_PER_LATE_BREAK, _MOST_LATE_BREAKS = 30_000, 10
 # ...or this many times what the survivors had been given when the last break came. Late breaks show that
 # others may come later still.
