@@ -21,6 +21,10 @@ def own_errors() -> Iterator[None]:
         return not record.exc_info
 
     logger = logging.getLogger("jax._src.callback")
+    # A program's own logging setup may have silenced it.
+    disabled, level = logger.disabled, logger.level
+    logger.disabled = False
+    logger.setLevel(logging.ERROR)
     logger.addFilter(keep)
     try:
         yield
@@ -31,6 +35,8 @@ def own_errors() -> Iterator[None]:
         raise raised[0] from raised[0].__cause__
     finally:
         logger.removeFilter(keep)
+        logger.setLevel(level)
+        logger.disabled = disabled
 
 
 def is_from_model(error: BaseException) -> bool:

@@ -68,15 +68,20 @@ def require_pixels(model: Classifier, shape: tuple[int, ...], threat: Threat) ->
 
 
 def _takes_channels_last(model: Classifier, shape: tuple[int, ...]) -> bool:
-    if shape[2] <= MOST_COLOUR_CHANNELS or is_channels_first(shape):
-        return shape[2] <= MOST_COLOUR_CHANNELS
-    first, declared = _first(primitives.conv_general_dilated_p, model, shape), model.input_shape is not None
-    if first is None:
-        return declared or shape[0] == shape[1] != shape[2]
+    few, declared = shape[2] <= MOST_COLOUR_CHANNELS, model.input_shape is not None
+    # Only in a tiny image can both ends be colour channels.
+    if few != (shape[0] <= MOST_COLOUR_CHANNELS) and (few or is_channels_first(shape)):
+        return few
+    if (first := _first(primitives.conv_general_dilated_p, model, shape)) is None:
+        return few or declared or shape[0] == shape[1] != shape[2]
     given, axis = first.invars[0].aval.shape, first.params["dimension_numbers"].lhs_spec[1]
     if len(given) == 4 and given[axis] == shape[0] != shape[2]:
         return False
-    return declared or (len(given) == 4 and given[axis] == shape[2] and (axis == 3 or shape[0] != shape[2]))
+    return (
+        few
+        or declared
+        or (len(given) == 4 and given[axis] == shape[2] and (axis == 3 or shape[0] != shape[2]))
+    )
 
 
 def _first(primitive: Any, model: Classifier, shape: tuple[int, ...]) -> Any:

@@ -41,12 +41,14 @@ class CleanPass(NamedTuple):
         logits: What that gives.
         verdicts: Of the true model.
         refusal: Its mean score for refusing each input.
+        whole: The model with its last steps, where `model` lacks some that can change a decision.
     """
 
     model: Classifier
     logits: np.ndarray
     verdicts: list[Verdict]
     refusal: np.ndarray
+    whole: Classifier | None = None
 
 
 class Subject:
@@ -100,7 +102,7 @@ class Subject:
         sample = self.data.inputs.read(np.arange(_SAMPLE) % len(self.data))
         surrogate = self.surrogate and self._clean_pass(self.surrogate).model
         spare = functools.cache(lambda: self.spare and self._clean_pass(self.spare).model)
-        return Lenses(self.model, self.clean.model, sample, surrogate, spare)
+        return Lenses(self.model, self.clean.model, sample, surrogate, spare, self.clean.whole)
 
     @property
     def refusal_unit(self) -> float:
@@ -129,8 +131,8 @@ class Subject:
             first = safetensors.numpy.load(
                 hosts.exchange(b"" if hosts.index else safetensors.numpy.save(own))[0]
             )
-            self.clean = CleanPass(
-                clean.model, first["logits"], unpack_verdicts(first["verdicts"]), first["refusal"]
+            self.clean = clean._replace(
+                logits=first["logits"], verdicts=unpack_verdicts(first["verdicts"]), refusal=first["refusal"]
             )
 
     def first_findings(self) -> list[Finding]:
@@ -197,7 +199,9 @@ class Subject:
                 "the model's single output is a probability; return the logit, before the sigmoid"
             )
         if opened := head.before_softmax(model, shape):
-            clean = clean._replace(model=opened, logits=self._score(opened).logits)
+            if not opened.exact:
+                clean = clean._replace(whole=head.in_logarithms(model) if _within_0_and_1(finite) else model)
+            clean = clean._replace(model=opened.model, logits=self._score(opened.model).logits)
             finite = clean.logits[np.isfinite(clean.logits).all(axis=1)]
         if _within_0_and_1(finite) and np.allclose(finite.sum(axis=1), 1, atol=1e-2):
             logits = np.log(clean.logits + np.float32(head.LEAST_PROBABILITY))

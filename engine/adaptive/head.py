@@ -20,18 +20,29 @@ _FLATTENING = {"exp", "logistic", "tanh", "round", "floor", "ceil", "sign", "arg
 _TRIALS, _AGREEMENT = 64, 0.7
 # A class that cannot win with either of these leads is masked.
 _LEADS = (10.0, 1e4)
+# A last step may treat low, high or close logits differently, as a ReLU or a class of fixed score does.
+_OFFSETS_AND_SPREADS = ((0, 3), (-30, 3), (10, 3), (0, 0.03))
+# A step hides the logits if it makes this share of them equal.
+_TIED_SHARE = 0.01
 _MOST_CLASSES = 2**15
 LEAST_PROBABILITY = 1e-30
 
 
-def before_softmax(model: Classifier, shape: tuple[int, ...]) -> Classifier | None:
+class Opened(NamedTuple):
+    """A model without its last steps, and whether those chose the largest logit in every trial."""
+
+    model: Classifier
+    exact: bool
+
+
+def before_softmax(model: Classifier, shape: tuple[int, ...]) -> Opened | None:
     """Returns the model without the non-linear steps after its last weights, or None if it has none.
 
     Where those steps mask, drop or reorder classes, so do the logits returned. The prediction is always the
     true model's.
     """
 
-    def build() -> Classifier | None:
+    def build() -> Opened | None:
         # Most models end in a layer with weights, which shows without tracing them again.
         jaxpr = model.trace(2, shape).program.jaxpr
         if _ends_in_weights(jaxpr):
@@ -43,7 +54,7 @@ def before_softmax(model: Classifier, shape: tuple[int, ...]) -> Classifier | No
             found.trace(2, shape)
         except Exception:  # The user's code may not work on one example, or under vmap.
             return None
-        return found
+        return Opened(found, head.exact)
 
     return model.cached(("head", shape), build)
 
@@ -73,11 +84,13 @@ class _Head(NamedTuple):
         position: Of the equation that gives it.
         sources: For each class of the model, its entry in that value; -1 for one that is never predicted.
         exact: Whether the largest of those entries was the prediction in every trial.
+        hidden: Whether the later steps make different entries equal.
     """
 
     position: int
     sources: np.ndarray
     exact: bool
+    hidden: bool
 
 
 def _choose(program: ClosedJaxpr) -> _Head | None:
@@ -86,7 +99,8 @@ def _choose(program: ClosedJaxpr) -> _Head | None:
         if (head := _examine(program, position)) and head.exact:
             return head
         later = jaxpr.replace(eqns=[jaxpr.eqns[p] for p in programs.path(jaxpr) if p > position])
-        if head and any(each.primitive.name in _FLATTENING for each in programs.equations(later)):
+        flattens = any(each.primitive.name in _FLATTENING for each in programs.equations(later))
+        if head and head.hidden and flattens:
             rough = head if rough is None else rough
     return rough
 
@@ -155,22 +169,27 @@ def _examine(program: ClosedJaxpr, position: int) -> _Head | None:
     if len(live) < 2 or len(set(classes[live])) < len(live):
         return None
 
-    def agreement(lead: float) -> tuple[float, float]:
-        """How often an entry with this lead is the prediction, and how often it is at least level with it."""
-        outputs = trials(noise, entries, noise[:, live].max(axis=1) + lead)
-        wanted, won, level = iter(classes[entries].reshape(-1, _TRIALS)), [], []
-        for each, expected in zip(outputs, wanted, strict=True):
-            won.append(each.argmax(axis=1) == expected)
-            level.append(each[np.arange(_TRIALS), expected] == each.max(axis=1))
-        return float(np.mean(won)), float(np.mean(level))
-
-    noise = np.random.default_rng(0).normal(0, 3, (_TRIALS, cut.size))
+    noise = np.random.default_rng(0).normal(size=(_TRIALS, cut.size))
     entries = np.resize(live, _TRIALS * (1 + len(live) // _TRIALS))
-    if agreement(1.0)[0] < _AGREEMENT:
+
+    def agreement(background: np.ndarray, lead: float) -> float:
+        """How often an entry with this lead is the prediction."""
+        outputs = trials(background, entries, background[:, live].max(axis=1) + lead)
+        return float(np.mean(np.concatenate([each.argmax(axis=1) for each in outputs]) == classes[entries]))
+
+    def ties(spread: float) -> float:
+        outputs = np.asarray(tail(np.float32(spread * noise)))[:, classes[live]]
+        ordered = np.sort(np.nan_to_num(outputs), axis=1)
+        return float(np.mean(ordered[:, 1:] == ordered[:, :-1]))
+
+    if agreement(3 * noise, 1.0) < _AGREEMENT:
         return None
     sources = np.full(program.out_avals[0].shape[1], -1)
     sources[classes[live]] = live
-    return _Head(position, sources, agreement(1e-3)[1] == 1)
+    exact = all(agreement(offset + spread * noise, 1e-3) == 1 for offset, spread in _OFFSETS_AND_SPREADS)
+    # With two classes, saturation leaves no tie but the same two outputs for most inputs.
+    repeats = len(np.unique(np.asarray(tail(np.float32(300 * noise))), axis=0)) < _TRIALS
+    return _Head(position, sources, exact, repeats or max(ties(3), ties(300)) > _TIED_SHARE)
 
 
 def _with_head(program: ClosedJaxpr, head: _Head, x: Array, key_data: Array) -> Sequence[Any]:

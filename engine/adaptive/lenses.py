@@ -62,6 +62,7 @@ class Lenses:
         sample: A few clean inputs.
         surrogate: Another model for the same task, giving logits.
         spare: Gives a model to take its place, if there is one, when lenses are being tried.
+        whole: The model with its last steps, where `model` lacks some that can change a decision.
     """
 
     true: Classifier
@@ -69,6 +70,7 @@ class Lenses:
     sample: np.ndarray
     surrogate: Classifier | None = None
     spare: Callable[[], Classifier | None] = lambda: None
+    whole: Classifier | None = None
 
     @functools.cached_property
     def suspects(self) -> list[str]:
@@ -83,6 +85,12 @@ class Lenses:
         except InputError:
             # The model does not run on one example, so it has no lens but its own gradient anyway.
             return False
+
+    @property
+    def last_steps(self) -> Lens | None:
+        """Follows the gradient through last steps that can change a decision, if there are such."""
+        usable = self.whole is not None and self.differentiable(self.whole)
+        return Lens("the last steps", self.model, self.whole) if usable else None
 
     @property
     def abstains(self) -> bool:
@@ -116,6 +124,8 @@ class Lenses:
             yield Lens("BPDA", softened)
         if self.suspects:
             yield from own
+        if through := self.last_steps:
+            yield through
         if usable and (bypassed := without_preprocessing(self.model, self.sample)):
             yield Lens("bypass", bypassed)
         if other := self.surrogate or self.spare():

@@ -39,8 +39,7 @@ _START = (0.4, 0.6)
 # is gone after this share of the run.
 _NOISES, _NOISY_SHARE = (1.5, 0.7, 1.0), 0.8
 _SURVEY_STEPS = 4
-# Of each finer grid. That is every position of a 32x32 image.
-_MOST_SURVEYED = 1024
+_LEAST_SURVEYED = 1024
 # A search proposes a new position this often, and otherwise repaints a square whose side shrinks.
 _MOVE_SHARE, _FIRST_SIDE, _PATIENCE = 0.15, 0.6, 200
 
@@ -102,10 +101,16 @@ class PatchPGD(Attack):
     def expected_queries(self, ledger: Ledger, threat: Patch) -> float:
         longer, shape = self.positions * self.restarts * (self.steps + 1), ledger.data.inputs.shape
         return sum(
-            len(ledger.unbroken(eps)) * (min(len(grid), _MOST_SURVEYED) * (_SURVEY_STEPS + 1) + longer)
+            len(ledger.unbroken(eps))
+            * (min(len(grid), _most_surveyed(shape, eps)) * (_SURVEY_STEPS + 1) + longer)
             for eps in filter(None, ledger.eps)
             for grid in threat.grids(shape, eps)
         )
+
+
+def _most_surveyed(shape: tuple[int, ...], side: float) -> int:
+    """How many positions of one grid are tried: all, unless neighbours overlap by more than half."""
+    return max(_LEAST_SURVEYED, int(4 * shape[0] * shape[1] / side**2))
 
 
 class PatchSurvey:
@@ -117,6 +122,7 @@ class PatchSurvey:
         self._attack, self._ledger, self._eps = attack, ledger, eps
         grids = threat.grids(ledger.data.inputs.shape, eps)
         self._corners, self._ends = np.concatenate(grids), np.cumsum([len(grid) for grid in grids])
+        self._most = _most_surveyed(ledger.data.inputs.shape, eps)
         # Per example, the best margin at each position that has been tried, and the longer runs made there.
         self._margins: dict[int, dict[int, float]] = {example: {} for example in examples.tolist()}
         self._runs: collections.Counter[tuple[int, int]] = collections.Counter()
@@ -160,11 +166,11 @@ class PatchSurvey:
         """The positions before `end` that are new. Of too many, those beside the best tried ones."""
         tried = sorted(margins := self._margins[example])
         places = np.setdiff1d(np.arange(end), tried)
-        if len(places) <= _MOST_SURVEYED or not tried:
+        if len(places) <= self._most or not tried:
             return places
         _, nearest = scipy.spatial.KDTree(self._corners[tried]).query(self._corners[places], k=[1, 2, 3, 4])
         promise = np.array([*(margins[place] for place in tried), -np.inf])[nearest].max(axis=1)
-        return places[np.argsort(-promise, kind="stable")[:_MOST_SURVEYED]]
+        return places[np.argsort(-promise, kind="stable")[: self._most]]
 
     def _round(self, runs: Callable[[int], Iterator[tuple[int, Run]]]) -> Round:
         """Gives each unbroken example its first run, then each its second, and so on."""

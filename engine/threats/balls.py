@@ -29,11 +29,12 @@ class Ball(Threat, abc.ABC):
     order: ClassVar[float]
 
     def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
-        threat, typed = super().bind(shape), format_epsilon(largest := max(epsilons, default=0))
-        if threat.width == 255 and largest < 1 and typed.endswith("/255"):
+        threat, levels = super().bind(shape), 255 * (largest := max(epsilons, default=0))
+        meant_as_share = self.order == math.inf or math.isclose(levels, round(levels), rel_tol=1e-6)
+        if threat.width == 255 and 0 < largest < 1 and meant_as_share:
             raise InputError(
-                f"{self.name} eps {typed} is less than one level of inputs that run over a range of 255; "
-                f"eps is in input units, so did you mean {typed.removesuffix('/255')}?"
+                f"{self.name} eps {format_epsilon(largest)} is less than one level of inputs that run over a "
+                f"range of 255; eps is in input units, so did you mean {levels:g}?"
             )
         return threat
 

@@ -24,7 +24,7 @@ _LARGE_RADII = {
     "cifar_resnet4b": ("12/255", "14/255"),
     "mnist_cnn_a_adv": ("0.365", "0.375"),
     "mnist_fast_fgsm": ("0.326", "0.33"),
-    "mnist_trades_smallcnn": ("0.35", "0.36"),
+    "mnist_trades_smallcnn": ("0.36", "0.365"),
     "mnist_wk17a_linf01": ("0.18", "0.2"),
 }
 _KINDS = ("reference", "large")

@@ -51,7 +51,7 @@ def read_npz(path: Path, hints: Hints) -> Source:
         require_size(sum(member.file_size for member in members), path)
         notes = (
             ()
-            if pairs == {"": ("x", "y")}
+            if set(archive.files) == {"x", "y"}
             else (f"inputs from the array {keys[0]}, and labels from {keys[1]}",)
         )
         return Source(np.asarray(archive[keys[0]]), np.asarray(archive[keys[1]]), notes)
@@ -85,8 +85,14 @@ def _pairs_by_split(keys: list[str], path: Path) -> dict[str, tuple[str, str]]:
     for split, group in groups.items():
         # Another split must not be taken in place of one that is merely unclear.
         known = (usual_keys(two) for two in itertools.combinations(list(group)[:_MOST_KEYS], 2))
-        if split not in ("", "train") and not usual_keys(group) and any(known):
+        if split in ("", "train") or len(group) < 2 or usual_keys(group):
+            continue
+        if any(known):
             raise InputError(f"{path} has several {split} pairs among {some(group.values())}; keep one")
+        raise InputError(
+            f"the {split} pair of {path} cannot be told among {some(group.values())}; "
+            f"name its arrays x_{split} and y_{split}"
+        )
     return {
         split: (group[pair[0]], group[pair[1]])
         for split, group in groups.items()

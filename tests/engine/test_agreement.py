@@ -86,6 +86,30 @@ def test_a_last_step_that_changes_decisions_is_attacked_with_the_rest():
     np.testing.assert_array_equal(ours, exact)
 
 
+PRIOR = np.array([0, 0, -3.0, -3.0], np.float32)
+DECIDING = {
+    "a bias after log_softmax": (lambda z: jax.nn.log_softmax(z) + PRIOR, lambda z: z + PRIOR),
+    "a prior after a softmax": (lambda z: jax.nn.softmax(z) * np.exp(PRIOR), lambda z: z + PRIOR),
+    "a class at 0": (lambda z: jnp.pad(z, ((0, 0), (0, 1))), lambda z: z @ np.eye(4, 5, dtype="f")),
+}
+"""Last steps that change decisions, each beside an affine step that decides alike."""
+
+
+@pytest.mark.parametrize("name", DECIDING)
+def test_a_last_step_that_favours_or_adds_a_class_leaves_the_closed_form(name):
+    step, affine_step = DECIDING[name]
+    random = np.random.default_rng(1)
+    w = (random.normal(size=(40, 4)) + 2 * random.normal(size=(40, 1))).astype("f")
+    x, eps = random.uniform(0.2, 0.8, (150, 40)).astype("f"), 0.15
+    logits = affine_step((x - 0.5) @ w)
+    y, slopes = logits.argmax(axis=1), affine_step(w) - affine_step(0 * w)
+    reach = eps * np.linalg.norm(slopes.T[y][:, :, None] - slopes, axis=1)
+    exact = np.all(logits.max(axis=1, keepdims=True) - logits >= reach, axis=1)
+    model = jostle.Classifier(lambda w, x: step((x - 0.5) @ w), w)
+    np.testing.assert_array_equal(jostle.evaluate(model, x, y, jostle.L2(), eps, budget=0.05).robust(), exact)
+    assert 0.1 < exact.mean() < 0.9
+
+
 def test_a_copy_that_takes_the_lead_somewhere_still_counts():
     # On every clean input the second class only follows the first. It wins in a corner of the ball.
     def apply(_, x):

@@ -64,6 +64,8 @@ def convolution(layout, channels):
         ((6, 6, 6), convolution("NCHW", 6), False, False),
         ((6, 6, 8), convolution("NDHWC", 1), False, False),
         ((8, 6, 6), convolution("NCHW", 8), True, False),
+        ((3, 4, 4), convolution("NCHW", 3), False, False),
+        ((3, 4, 4), convolution("NHWC", 4), False, True),
         ((6, 6, 6), None, True, True),
         ((6, 6, 8), None, False, True),
         ((6, 6, 6), convolution("NHWC", 6), False, True),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import urllib.error
 
 import jax
@@ -171,6 +172,12 @@ def test_the_default_patch_goes_everywhere():
 
 
 @pytest.mark.slow
+def test_a_small_patch_on_a_large_image_reaches_a_pixel_that_nothing_points_to():
+    model = jostle.Classifier(lambda _, x: 8 * x[:, 3, 5, 0] - 7 + 0.1 * x[:, 20:].mean(axis=(1, 2, 3)))
+    result = jostle.evaluate(model, np.full((1, 64, 64, 1), 0.5), [0], jostle.Patch(), 1, budget=0.4)
+    assert result.status().tolist() == ["broken"]
+
+
 def test_the_default_patch_on_the_demo_model():
     import compiling
 
@@ -217,6 +224,8 @@ def test_a_radius_over_255_on_inputs_up_to_255_gets_a_hint(threat):
     case = linear()
     with pytest.raises(jostle.InputError, match=r"did you mean 77\?"):
         jostle.evaluate(case.model, 255 * case.x, case.y, threat((0, 255)), "77/255")
+    with pytest.raises(jostle.InputError, match="did you mean 51"):
+        jostle.evaluate(case.model, 255 * case.x, case.y, threat((0, 255)), "51/255")
 
 
 def test_radii_print_as_they_were_typed():
@@ -234,7 +243,10 @@ def failing_model(calls):
     return jostle.Classifier.from_labels(predict, 2)
 
 
-def test_a_failure_of_the_models_own_code_is_raised_as_it_is(caplog):
+@pytest.mark.parametrize("silenced", [False, True])
+def test_a_failure_of_the_models_own_code_is_raised_as_it_is(silenced, caplog, monkeypatch):
+    # As `logging.config.dictConfig` leaves every logger that it does not name.
+    monkeypatch.setattr(logging.getLogger("jax._src.callback"), "disabled", silenced)
     x = np.linspace(0, 1, 20).reshape(10, 2)
     with pytest.raises(urllib.error.URLError, match="503"):
         jostle.evaluate(failing_model([]), x, x[:, 0] > 0.5, jostle.Linf(), 0.1)

@@ -30,6 +30,8 @@ def known_reasons(lenses: Lenses) -> list[str]:
         reasons.append("the model cannot be differentiated")
     elif lenses.preprocesses:
         reasons.append("the model changes its input in a way that is not linear")
+    if lenses.last_steps:
+        reasons.append("the steps after the logits can change a decision")
     if lenses.abstains:
         reasons.append("the model may refuse inputs")
     if lenses.surrogate is not None:

@@ -77,7 +77,7 @@ TAILS = {
 @pytest.mark.parametrize("tail", TAILS)
 def test_the_head_has_the_gradient_of_the_logits_and_the_prediction_of_the_model(tail):
     model = CASE.wrapped(TAILS[tail])
-    values, gradient = values_and_gradient(head.before_softmax(model, CASE.x.shape[1:]))
+    values, gradient = values_and_gradient(head.before_softmax(model, CASE.x.shape[1:]).model)
     np.testing.assert_array_equal(values.argmax(axis=1), model(CASE.x).argmax(axis=1))
     np.testing.assert_allclose(gradient[0], LEAD, rtol=1e-4)
 

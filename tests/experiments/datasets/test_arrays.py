@@ -53,6 +53,8 @@ def test_a_test_pair_that_cannot_be_told_is_not_guessed(refusal):
     assert "have no names (arr_0, arr_1, arr_2, arr_3)" in refusal("data.npz")
     np.savez("data.npz", x=X, y=Y, test_images=X, test_features=X, test_labels=Y)
     assert "several test pairs among test_images, test_features, test_labels" in refusal("data.npz")
+    np.savez("data.npz", x=X, y=Y, x_test=X, t_test=Y)
+    assert "cannot be told among x_test, t_test" in refusal("data.npz")
 
 
 def test_npy_files_stay_on_disk(read):
