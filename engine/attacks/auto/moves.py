@@ -11,7 +11,7 @@ from jostle.engine.adaptive.lenses import Lens
 from jostle.engine.attacks import apgd, jitter, pgd, square
 from jostle.engine.attacks.base import Kernel
 from jostle.engine.losses import LOSSES
-from jostle.engine.threats import L1, Ball, Linf
+from jostle.engine.threats import L1, L2, Ball, Linf
 
 _CROSS_ENTROPY, _MARGIN, _PROBABILITY_MARGIN = map(
     LOSSES.index, ("cross_entropy", "margin", "probability_margin")
@@ -87,12 +87,14 @@ def gradient_moves(threat: Ball, lens: Lens) -> list[Move]:
     ]
     # The best amount of noise differs by example, so its runs take these in turn.
     noises, step = ((2.5, 1, 1.7, 0.6, 1.7), 2.0) if isinstance(threat, Linf) else ((3, 5, 2, 1, 3), 0.5)
+    # Under L2, short runs soon keep finding the same maxima, and only long noisy ones reach others.
+    share = 0.6 if isinstance(threat, L2) else 0.35
     afresh = [jitter.Knobs(noise, step) for noise in noises]
     warm = [jitter.Knobs(noise, step / 4, random_start=False) for noise in (0.7, 0.2, 1.5)]
     moves += [
         Move("noisy PGD", _NOISY, _NOISY_QUERIES, afresh, rivals=(1, 2, 0, 3)),
         Move("warm noisy PGD", _NOISY, _NOISY_QUERIES, warm, warm=True),
-        Move("long noisy PGD", _NOISY, _LONG_QUERIES, afresh, rivals=(1, 1, 2, 0), least_share=0.35),
+        Move("long noisy PGD", _NOISY, _LONG_QUERIES, afresh, rivals=(1, 1, 2, 0), least_share=share),
     ]
     if isinstance(threat, L1):
         moves.append(Move("APGD", apgd.ShrinkingKernel(), 101, [apgd.Knobs(_MARGIN)], rivals=(1, 0, 2)))
