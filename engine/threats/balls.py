@@ -30,10 +30,12 @@ class Ball(Threat, abc.ABC):
 
     def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:
         threat, levels = super().bind(shape), 255 * (largest := max(epsilons, default=0))
-        meant_as_share = self.order == math.inf or math.isclose(levels, round(levels), rel_tol=1e-6)
-        if threat.width == 255 and 0 < largest < 1 and meant_as_share:
+        typed = format_epsilon(largest)
+        # 51/255 prints as 0.2.
+        is_fraction = typed.endswith("/255") or math.isclose(levels, round(levels), rel_tol=1e-6)
+        if threat.width == 255 and 0 < largest < 1 and is_fraction:
             raise InputError(
-                f"{self.name} eps {format_epsilon(largest)} is less than one level of inputs that run over a "
+                f"{self.name} eps {typed} is less than one level of inputs that run over a "
                 f"range of 255; eps is in input units, so did you mean {levels:g}?"
             )
         return threat
