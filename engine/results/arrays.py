@@ -24,7 +24,8 @@ def new(folder: Path, in_use: Callable[[Path], bool]) -> Iterator[Path]:
 
     It is removed if it never comes to be `in_use`: here, or else by the next process to come.
     """
-    for other in folder.iterdir():
+    # Arrays that a result still reads are already due to be removed, by the names of their files.
+    for other in set(folder.iterdir()) - set(_readers.values()):
         if ARRAYS_FOLDER.fullmatch(other.name) and _is_marked(other) and not in_use(other):
             discard(other)
     (arrays := folder / f"arrays-{secrets.token_hex(4)}").mkdir()

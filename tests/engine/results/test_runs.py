@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import functools
+import gc
 import itertools
 import shutil
 
@@ -400,7 +401,7 @@ def test_a_users_file_under_a_runs_name_stops_the_run(name, in_bucket, tmp_path,
 @pytest.mark.parametrize("in_bucket", [False, True])
 def test_a_users_files_among_a_runs_own_stay(in_bucket, tmp_path):
     out = f"file://{tmp_path}" if in_bucket else tmp_path
-    run(out)
+    still_open = run(out)
     (arrays,) = (path.name for path in tmp_path.glob("arrays-*"))
     planted = [f"{arrays}/notes.txt", f"{arrays}/clean/00001.safetensors", "progress/log.txt"]
     planted += [f"arrays-0123abcd/{name}" for name in (".unnamed", "examples.safetensors")]
@@ -410,6 +411,8 @@ def test_a_users_files_among_a_runs_own_stay(in_bucket, tmp_path):
         (tmp_path / name).write_text("mine")
     run(out, attack=jostle.PGD(4, 13))
     run(out, seed=1, overwrite=True)
+    del still_open
+    gc.collect()
     assert {(tmp_path / name).read_text() for name in planted} == {"mine"}
     assert not (tmp_path / arrays / "examples.safetensors").exists()
 
