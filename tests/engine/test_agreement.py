@@ -110,6 +110,18 @@ def test_a_last_step_that_favours_or_adds_a_class_leaves_the_closed_form(name):
     assert 0.1 < exact.mean() < 0.9
 
 
+def test_a_class_that_wins_where_the_softmax_is_unsure_is_aimed_at():
+    # The label's probability is 1 / (1 + 9 exp(-z)), which falls to a half at z = log 9.
+    def apply(_, x):
+        z = jnp.pad(x.sum(axis=1, keepdims=True), ((0, 0), (0, 9))) @ jnp.eye(10)
+        return jnp.pad(jax.nn.softmax(z), ((0, 0), (0, 1)), constant_values=0.5)
+
+    x = np.linspace(0.06, 0.15, 12)[:, None] * np.ones(40)
+    result = jostle.evaluate(jostle.Classifier(apply), x, np.zeros(12), jostle.L2(), 0.25, budget=0.05)
+    np.testing.assert_array_equal(result.robust(), x.sum(axis=1) - 0.25 * np.sqrt(40) > np.log(9))
+    assert any("through the last steps" in finding.message for finding in result.findings)
+
+
 def test_a_copy_that_takes_the_lead_somewhere_still_counts():
     # On every clean input the second class only follows the first. It wins in a corner of the ball.
     def apply(_, x):

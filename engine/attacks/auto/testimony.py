@@ -15,6 +15,7 @@ NEGLIGIBLE_SURVIVORS = 0.02
 _DESCRIPTIONS = {
     "": "the model's own gradient",
     "BPDA": "automatic BPDA",
+    "the last steps": "the gradient through the last steps",
     "bypass": "BPDA over the whole preprocessing",
     "transfer": "transfer from the surrogate",
     "smoothing": "smoothed gradients",
