@@ -177,19 +177,22 @@ def _examine(program: ClosedJaxpr, position: int) -> _Head | None:
         outputs = trials(background, entries, background[:, live].max(axis=1) + lead)
         return float(np.mean(np.concatenate([each.argmax(axis=1) for each in outputs]) == classes[entries]))
 
-    def ties(spread: float) -> float:
-        outputs = np.asarray(tail(np.float32(spread * noise)))[:, classes[live]]
-        ordered = np.sort(np.nan_to_num(outputs), axis=1)
-        return float(np.mean(ordered[:, 1:] == ordered[:, :-1]))
-
     if agreement(3 * noise, 1.0) < _AGREEMENT:
         return None
     sources = np.full(program.out_avals[0].shape[1], -1)
     sources[classes[live]] = live
     exact = all(agreement(offset + spread * noise, 1e-3) == 1 for offset, spread in _OFFSETS_AND_SPREADS)
+    usual, large = (np.asarray(tail(np.float32(spread * noise))) for spread in (3, 300))
+    tied = max(_tied_share(outputs[:, classes[live]]) for outputs in (usual, large))
     # With two classes, saturation leaves no tie but the same two outputs for most inputs.
-    repeats = len(np.unique(np.asarray(tail(np.float32(300 * noise))), axis=0)) < _TRIALS
-    return _Head(position, sources, exact, repeats or max(ties(3), ties(300)) > _TIED_SHARE)
+    repeats = len(np.unique(large, axis=0)) < _TRIALS
+    return _Head(position, sources, exact, repeats or tied > _TIED_SHARE)
+
+
+def _tied_share(outputs: np.ndarray) -> float:
+    """The share of values that equal the next larger one in their row."""
+    ordered = np.sort(np.nan_to_num(outputs), axis=1)
+    return float(np.mean(ordered[:, 1:] == ordered[:, :-1]))
 
 
 def _with_head(program: ClosedJaxpr, head: _Head, x: Array, key_data: Array) -> Sequence[Any]:

@@ -39,6 +39,7 @@ _START = (0.4, 0.6)
 # is gone after this share of the run.
 _NOISES, _NOISY_SHARE = (1.5, 0.7, 1.0), 0.8
 _SURVEY_STEPS = 4
+# A grid of up to this many positions is always tried in full.
 _LEAST_SURVEYED = 1024
 # A search proposes a new position this often, and otherwise repaints a square whose side shrinks.
 _MOVE_SHARE, _FIRST_SIDE, _PATIENCE = 0.15, 0.6, 200
