@@ -147,7 +147,7 @@ def _by_bounds(problem: Problem, crown: bool) -> Proof:
         raise InputError("bounds are for a deterministic model; the method smoothing takes a stochastic one")
     shape = data.inputs.shape
     prover = model.cached(("prover", shape), lambda: Prover(network.read(model, shape)))
-    clean = problem.clean.verdicts
+    clean = list(problem.clean.verdicts.rows())
 
     def proof(example: int) -> tuple[int, float]:
         verdict, label = clean[example], int(data.labels[example])

@@ -137,7 +137,7 @@ def _corrupted(inputs: Inputs, ids: np.ndarray, name: str, severity: int, seed: 
 
 
 def _accuracy(problem: Problem) -> float:
-    return float(np.mean([verdict.correct for verdict in problem.clean.verdicts]))
+    return float(problem.clean.verdicts.correct.mean())
 
 
 def _measured(label: tuple[str, str, int], problem: Problem) -> Measurement:

@@ -3,9 +3,10 @@
 The names exported here are the parts for writing an attack of your own; see `docs/writing-an-attack.md`.
 """
 
-from jostle.engine.attacks.base import Attack, Item, RestartAttack, Round, Run, Summary
+from jostle.engine.attacks.base import Attack, RestartAttack, Summary
 from jostle.engine.attacks.kernel import Kernel, Reply, Task
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Item, Round, Run
 
 __all__ = [
     "Attack",

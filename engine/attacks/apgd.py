@@ -28,10 +28,11 @@ from jax import Array
 
 from jostle.engine.attacks.apgd_common import Iterate, percent_of_steps
 from jostle.engine.attacks.apgd_l1 import L1APGDKernel, ShrinkingL1APGDKernel
-from jostle.engine.attacks.base import RestartAttack, Round
+from jostle.engine.attacks.base import RestartAttack
 from jostle.engine.attacks.kernel import Kernel, Reply, Task, tree_where
 from jostle.engine.attacks.pgd import pgd_step
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Round
 from jostle.engine.core.errors import require_choice
 from jostle.engine.core.losses import LOSSES, loss_by_number
 from jostle.engine.threats import Ball

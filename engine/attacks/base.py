@@ -1,90 +1,28 @@
 """The part of an attack that runs on the host: its settings, and the work that it asks for.
 
-An `Attack` is the frozen configuration that users write. It yields rounds of work. A `Round` is one kernel
-(see `kernel.py`) with a lazy sequence of items, and an `Item` applies one `Run` to one example at one
-epsilon. A break is an adversarial example that the verifier has accepted. An example that has one is broken,
-and gets no more runs at that epsilon.
+An `Attack` is the frozen configuration that users write. It yields rounds of work, which `work.py` describes.
+A break is an adversarial example that the verifier has accepted. An example that has one is broken, and gets
+no more runs at that epsilon.
 """
 
 import abc
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from jostle.engine.attacks.kernel import AnyThreat, Kernel
-from jostle.engine.attacks.view import Outcome, SearchView
+from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Restarts, Round, Run
 from jostle.engine.core.errors import MAX_COUNT, InputError, require_count
 from jostle.engine.core.findings import Finding
-from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.results.settings import CUSTOM
 from jostle.engine.threats import Ball, Threat
 
 MAX_TARGETS = 9
 """How many wrong classes are targeted one at a time, as in AutoAttack."""
-
-
-class Run(NamedTuple):
-    """One restart of an attack, in a form that can be applied to any example.
-
-    Attributes:
-        name: The name that results give for its breaks. With `restart`, it also seeds the random draws.
-        restart: The number of the restart, counting from 0.
-        queries: How many times the run may query the model. The start is a query too.
-        knobs: Up to `MAX_KNOBS` numbers for the kernel, which reads them with `Task.unpack`.
-        rank: Makes the run target the wrong class with this rank by clean logit, counting from 1. With 0 it
-            accepts any wrong class.
-    """
-
-    name: str
-    restart: int
-    queries: int
-    knobs: Sequence[float] = ()
-    rank: int = 0
-
-
-class Item(NamedTuple):
-    """One run on one example at one epsilon.
-
-    Attributes:
-        example: The example's position in the data.
-        eps: The radius.
-        run: The run to make.
-        start: A point of the threat set to start from, with the shape of one example.
-        listener: Called with the run's `Outcome`, unless the run is cancelled. For one example, listeners are
-            called in the order of the items.
-        keep_above: If the run finds no break but its margin exceeds this, the outcome includes its best
-            iterate.
-    """
-
-    example: int
-    eps: float
-    run: Run
-    start: np.ndarray | None = None
-    listener: Callable[[Outcome], None] | None = None
-    keep_above: float = np.inf
-
-
-class Round(NamedTuple):
-    """Items that share a kernel. A round finishes before the attack is asked for the next one.
-
-    Attributes:
-        kernel: The update rule of all its runs.
-        items: The work, which is read lazily.
-        source: Where scores and gradients come from, if not from the default of `search.gradients`.
-        draws: The draws per query on a stochastic model, if fewer than the evaluation's `eot`.
-        series: A name for the sequence of runs. It may be given if every example and epsilon gets the same
-            sequence, no item has a listener, and more restarts only add to its end. A checkpoint then stores
-            how many runs are done instead of listing them.
-    """
-
-    kernel: Kernel[Any]
-    items: Iterator[Item]
-    source: GradientSource | None = None
-    draws: int | None = None
-    series: str | None = None
 
 
 class Summary(NamedTuple):
@@ -217,10 +155,18 @@ class RestartAttack(Attack):
         first = itertools.takewhile(lambda run: run.restart == 0, self.runs(search, threat))
         return self.restarts * sum(run.queries for run in first)
 
-    @property
-    def series(self) -> str:
-        """The `Round.series` of its runs: all the settings but the number of restarts."""
-        return repr(self.describe() | {"restarts": None})
+    def period(self, search: SearchView) -> int | None:
+        """Returns after how many restarts the runs repeat, apart from their number, or None if unknown.
+
+        The runs of the restarts before that number may differ from all later ones. With a period, restarts
+        are counted on the device, which matters if they are very many and very cheap.
+        """
+        return 1 if self.built_in else None
+
+    def work(self, search: SearchView, threat: AnyThreat, examples: np.ndarray, eps: np.ndarray) -> Restarts:
+        """Returns all of the attack's runs on these pairs of example and epsilon."""
+        runs, series = self.runs(search, threat), repr(self.describe() | {"restarts": None})
+        return Restarts(examples, eps, runs, series, range(self.restarts), self.period(search))
 
     def radii(self, search: SearchView) -> Sequence[float]:
         """Returns the epsilons to run at."""
@@ -228,7 +174,9 @@ class RestartAttack(Attack):
 
     def round(self, search: SearchView, threat: AnyThreat) -> Round:
         """Returns all of the attack's work as one round."""
-        return Round(self.kernel(threat), self._items(search, self.runs(search, threat)), series=self.series)
+        radii, examples = np.array(self.radii(search), float), np.arange(len(search.data))
+        pairs = (np.tile(examples, len(radii)), radii.repeat(len(examples)))
+        return Round(self.kernel(threat), self.work(search, threat, *pairs))
 
     def rounds(self, search: SearchView, threat: AnyThreat) -> Rounds:
         yield self.round(search, threat)
@@ -242,14 +190,6 @@ class RestartAttack(Attack):
     def expected_queries(self, search: SearchView, threat: AnyThreat) -> float:
         unbroken = sum(len(search.unbroken(eps)) for eps in self.radii(search))
         return unbroken * self.queries_per_example(search, threat)
-
-    def _items(self, search: SearchView, runs: Iterable[Run]) -> Iterator[Item]:
-        radii = self.radii(search)
-        for run in runs:
-            if not radii or not len(search.unbroken(radii[0])):
-                return
-            for eps in radii:
-                yield from (Item(example, eps, run) for example in search.unbroken(eps).tolist())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -288,18 +228,6 @@ class DistanceAttack(RestartAttack):
     def _minimal_turned_off(self) -> bool:
         """Whether `minimal` is off in an attack that has it on by default."""
         return type(self).minimal and not self.minimal
-
-
-def items_at(
-    search: SearchView, examples: np.ndarray, radii: np.ndarray, runs: Iterable[Run]
-) -> Iterator[Item]:
-    """Yields each run for each of `examples` that is still unbroken, at its own entry of `radii`."""
-    pairs = list(zip(examples.tolist(), radii[examples].tolist(), strict=True))
-    for run in runs:
-        pairs = [pair for pair in pairs if search.is_unbroken(*pair)]
-        if not pairs:
-            return
-        yield from (Item(example, eps, run) for example, eps in pairs)
 
 
 def target_count(search: SearchView, most: int = MAX_TARGETS) -> int:

@@ -22,9 +22,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jostle.engine.attacks.base import MAX_TARGETS, DistanceAttack, Run
+from jostle.engine.attacks.base import MAX_TARGETS, DistanceAttack
 from jostle.engine.attacks.kernel import Kernel, Reply, Task
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Run
 from jostle.engine.core import losses
 from jostle.engine.core.errors import require_count
 from jostle.engine.threats import Ball

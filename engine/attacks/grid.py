@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jostle.engine.attacks.base import RestartAttack, Run
+from jostle.engine.attacks.base import RestartAttack
 from jostle.engine.attacks.kernel import Kernel, Query, Reply, Task
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Run
 from jostle.engine.threats import Posed
 
 # An example's poses are split into runs of this many, so that even a few examples fill the batch.

@@ -7,13 +7,15 @@ other cases.
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
-from jostle.engine.attacks.base import DistanceAttack, Item, Round, Rounds, items_at
+from jostle.engine.attacks.base import DistanceAttack, Rounds
 from jostle.engine.attacks.hop_skip_jump import HopSkipJumpKernel
 from jostle.engine.attacks.rays import RaySKernel
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Item, Restarts, Round
 from jostle.engine.core.random import derive_key
 from jostle.engine.threats import L2, Ball, Linf
 
@@ -45,16 +47,15 @@ class LabelOnly(DistanceAttack):
     def round(self, search: SearchView, threat: Ball) -> Round:
         work = super().round(search, threat)
         kernel = RaySKernel() if _uses_rays(search, threat) else work.kernel
-        return work._replace(kernel=kernel, items=_with_starts(search, threat, work.items))
+        return Round(kernel, _with_starts(search, threat, cast(Restarts, work.items)))
 
     def rounds(self, search: SearchView, threat: Ball) -> Rounds:
         summary = yield from super().rounds(search, threat)
         # HopSkipJump takes over on the examples for which RayS found no adversarial input at any radius.
         lost = np.flatnonzero(np.isinf(search.distance) & (search.searched_radius() == 0))
-        radii = np.repeat(self.radii(search), len(search.data))
-        if _uses_rays(search, threat) and len(lost) and len(radii):
-            items = items_at(search, lost, radii, self.runs(search, threat))
-            yield Round(HopSkipJumpKernel(), _with_starts(search, threat, items))
+        if _uses_rays(search, threat) and len(lost) and (radii := self.radii(search)):
+            work = self.work(search, threat, lost, np.full(len(lost), radii[0]))
+            yield Round(HopSkipJumpKernel(), _with_starts(search, threat, work))
         return summary
 
 
@@ -63,8 +64,8 @@ def _uses_rays(search: SearchView, threat: Ball) -> bool:
     return threat.separable and not search.targeted and len(search.data.inputs.shape) > 1
 
 
-def _with_starts(search: SearchView, threat: Ball, items: Iterator[Item]) -> Iterator[Item]:
-    """Gives each item another example to start from, where there is one."""
+def _with_starts(search: SearchView, threat: Ball, work: Restarts) -> Iterator[Item]:
+    """Gives each run another example to start from, where there is one."""
     data = search.data
 
     @functools.cache
@@ -72,8 +73,12 @@ def _with_starts(search: SearchView, threat: Ball, items: Iterator[Item]) -> Ite
         """The examples whose clean input would count as a break of an example of class `y`."""
         return np.flatnonzero(threat.criterion.judge(search.clean_logits, np.full(len(data), y))[0])
 
-    for item in items:
-        yield item._replace(start=_start(search, breaking(data.goal_classes[item.example]), item))
+    pairs = list(zip(work.examples.tolist(), work.eps.tolist(), strict=True))
+    for run in work.runs:
+        if not (pairs := [pair for pair in pairs if search.is_unbroken(*pair)]):
+            return
+        for item in (Item(*pair, run) for pair in pairs):
+            yield item._replace(start=_start(search, breaking(data.goal_classes[item.example]), item))
 
 
 def _start(search: SearchView, others: np.ndarray, item: Item) -> np.ndarray | None:

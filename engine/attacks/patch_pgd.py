@@ -22,9 +22,11 @@ import numpy as np
 import scipy  # It loads `spatial` on first use.
 from jax import Array
 
-from jostle.engine.attacks.base import Attack, Item, Round, RoundsOnly, Run, target_count
+from jostle.engine.attacks.base import Attack, RoundsOnly, target_count
 from jostle.engine.attacks.kernel import Kernel, Reply, Task, cosine
-from jostle.engine.attacks.view import Outcome, SearchView
+from jostle.engine.attacks.outcomes import Outcome
+from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Item, Round, Run
 from jostle.engine.core.errors import MAX_COUNT, require_count
 from jostle.engine.threats import Patch
 

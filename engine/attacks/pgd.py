@@ -12,7 +12,6 @@ Departures from the paper, which uses a constant step on cross-entropy and retur
 """
 
 import dataclasses
-import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,9 +21,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jostle.engine.attacks.base import RestartAttack, Round, Rounds, Run, items_at, target_count
+from jostle.engine.attacks.base import RestartAttack, Rounds, target_count
 from jostle.engine.attacks.kernel import Kernel, Reply, Task, cosine
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Round, Run
 from jostle.engine.core.errors import (
     MAX_COUNT,
     InputError,
@@ -33,7 +33,7 @@ from jostle.engine.core.errors import (
     require_count,
     require_positive,
 )
-from jostle.engine.core.losses import LOSSES, loss_by_number
+from jostle.engine.core.losses import ALL, LOSSES, loss_by_number
 from jostle.engine.threats import Ball
 
 if TYPE_CHECKING:
@@ -91,10 +91,17 @@ class PGDState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PGDKernel(Kernel[PGDState]):
-    """PGD. `user_loss` and `step_rule` are the `loss`, if that is a function, and `step_rule` of `PGD`."""
+    """PGD.
+
+    Attributes:
+        user_loss: The `loss` of `PGD`, if that is a function.
+        step_rule: That of `PGD`.
+        losses: The values of `Knobs.loss` that its runs may have.
+    """
 
     user_loss: UserLoss | None = None
     step_rule: Any = "steepest"
+    losses: tuple[int, ...] = ALL
 
     @property
     def heeds_refusal(self) -> bool:
@@ -111,7 +118,8 @@ class PGDKernel(Kernel[PGDState]):
         knobs = task.unpack(Knobs)
         if self.user_loss is None:
             divisor = jnp.where(knobs.tempered > 0, task.scale, 1)
-            loss = loss_by_number(knobs.loss, logits / divisor, task.loss_classes, task.scale / divisor)
+            scaled = (logits / divisor, task.loss_classes, task.scale / divisor)
+            loss = loss_by_number(knobs.loss, *scaled, self.losses)
         else:
             loss = _call_user_loss(self.user_loss, logits, aux, jnp.maximum(*task.goal))
         return jnp.where(number < knobs.odi_steps, jnp.sum(state.odi_weights * logits), loss)
@@ -185,7 +193,10 @@ class PGD(RestartAttack):
             require_choice("step_rule, unless an optax transformation,", self.step_rule, STEP_RULES)
 
     def kernel(self, threat: Ball) -> PGDKernel:
-        return PGDKernel(self.loss if callable(self.loss) else None, self.step_rule)
+        if callable(self.loss):
+            return PGDKernel(self.loss, self.step_rule)
+        names = ("margin", "probability_margin") if self.loss == "mixed" else (self.loss,)
+        return PGDKernel(None, self.step_rule, tuple(map(LOSSES.index, names)))
 
     def rounds(self, search: SearchView, threat: Ball) -> Rounds:
         if not self.frontier:
@@ -199,10 +210,13 @@ class PGD(RestartAttack):
                 examples = np.flatnonzero((radii != attacked) & (radii > 0))
                 if not len(examples):
                     break
-                runs = itertools.islice(self.runs(search, threat), 1, None)
-                yield Round(self.kernel(threat), items_at(search, examples, radii, runs), series=self.series)
+                work = self.work(search, threat, examples, radii[examples])
+                yield Round(self.kernel(threat), work.from_restart(1))
                 attacked = radii
         return None
+
+    def period(self, search: SearchView) -> int | None:
+        return super().period(search) and (max(target_count(search), 1) + 1 if self.loss == "mixed" else 1)
 
     def runs(self, search: SearchView, threat: Ball) -> Iterator[Run]:
         knobs, targets = self._knobs(), target_count(search)

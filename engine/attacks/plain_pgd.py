@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jostle.engine.attacks.base import RestartAttack, Round
+from jostle.engine.attacks.base import RestartAttack
 from jostle.engine.attacks.pgd import Knobs, PGDKernel
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Round
 from jostle.engine.core.errors import require_positive
 from jostle.engine.core.losses import TEXTBOOK
 from jostle.engine.threats import Ball
@@ -38,7 +39,7 @@ class PlainPGD(RestartAttack):
         require_positive("step_fraction", self.step_fraction)
 
     def kernel(self, threat: Ball) -> PGDKernel:
-        return PGDKernel()
+        return PGDKernel(losses=(TEXTBOOK,))
 
     def run_knobs(self, restart: int) -> Sequence[float]:
         fraction = -self.step_fraction if self.reverse else self.step_fraction

@@ -69,5 +69,8 @@ class SparsePGD(RestartAttack):
     def kernel(self, threat: L0) -> SparsePGDKernel:
         return SparsePGDKernel()
 
+    def period(self, search: SearchView) -> int | None:
+        return super().period(search) and target_count(search) + 1
+
     def run_ranks(self, search: SearchView, restart: int) -> Sequence[int]:
         return [restart % (target_count(search) + 1)]

@@ -1,46 +1,11 @@
 """What an attack can read of the search: how each of its runs ended, and which examples are unbroken."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from jostle.engine.core.data import Dataset
 from jostle.engine.gradients.sources import GradientSources
-from jostle.engine.verify.verifier import Verdict
-
-
-class Candidate(NamedTuple):
-    """An input that a run produced, the verifier's verdict on it, and its pose under a `Posed` threat."""
-
-    x_adv: np.ndarray
-    verdict: Verdict
-    pose: np.ndarray | None = None
-
-
-class Outcome(NamedTuple):
-    """How a run ended.
-
-    Attributes:
-        candidates: The run's verified break, if it found one. For a stochastic model, the inputs from which
-            the most adversarial one is chosen.
-        queries: How many queries it made.
-        margin: The largest margin that it reached within epsilon.
-        had_signal: Whether it ever saw a nonzero gradient or, if it uses no gradients, a change in the loss.
-        inconclusive_from: The smallest radius at which the model gave NaN, or infinity if it never did.
-        bad_gradients: How many gradient entries were NaN or infinite.
-        best_x: The best iterate, if `Item.keep_above` asks for it.
-        slope: The dual norm of the first gradient.
-    """
-
-    candidates: Sequence[Candidate]
-    queries: int
-    margin: float
-    had_signal: bool
-    inconclusive_from: float
-    bad_gradients: int
-    best_x: np.ndarray | None = None
-    slope: float = 0.0
 
 
 class SearchView(Protocol):

@@ -1,5 +1,6 @@
 """Losses for one example. Attacks maximise them, and none of `LOSSES` underflows on a confident model."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -90,24 +91,31 @@ def with_acceptance(
 LOSSES = ("cross_entropy", "margin", "probability_margin", "dlr")
 TEXTBOOK = len(LOSSES)
 """The number that selects `textbook_cross_entropy`. Only `PlainPGD` uses it."""
+ALL = tuple(range(TEXTBOOK + 1))
 
 
-def loss_by_number(number: Array, logits: Array, pair: ClassPair, scale: Array) -> Array:
-    """Evaluates `LOSSES[number]`. The choice is data, so changing it compiles nothing.
+def loss_by_number(
+    number: Array, logits: Array, pair: ClassPair, scale: Array, among: Sequence[int] = ALL
+) -> Array:
+    """Evaluates `LOSSES[number]`. The choice is data, and costs as much as all the losses that it is among.
 
     Args:
         number: An index into `LOSSES`, or `TEXTBOOK`.
         logits: One example's logits.
         pair: The classes to raise and lower.
         scale: The size of this example's logits, which sets the temperature of the probability margin.
+        among: The values that `number` can have.
     """
 
     def tempered(logits: Array, pair: ClassPair) -> Array:
         return probability_margin(logits / scale, pair)
 
+    functions = (cross_entropy, margin, tempered, dlr, textbook_cross_entropy)
+    if len(among) == 1:
+        return functions[among[0]](logits, pair)
     total = jnp.zeros((), logits.dtype)
-    for index, function in enumerate((cross_entropy, margin, tempered, dlr, textbook_cross_entropy)):
+    for index in among:
         # Masking the input too keeps an overflow in an unused loss out of the gradient.
         chosen = number == index
-        total += jnp.where(chosen, function(jnp.where(chosen, logits, 0), pair), 0)
+        total += jnp.where(chosen, functions[index](jnp.where(chosen, logits, 0), pair), 0)
     return total

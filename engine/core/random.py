@@ -9,6 +9,7 @@ for a counter-based integer hash, which `jax.random` accepts like any other key.
 draws still come from Threefry.
 """
 
+import functools
 import hashlib
 import math
 from typing import Any
@@ -70,4 +71,27 @@ def kernel_key(key_data: Array) -> Array:
 
 def derive_key(*parts: int | float | str) -> np.ndarray:
     """Hashes plain Python values into key data: two uint32 words. It uses NumPy only."""
-    return np.frombuffer(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "<u4")
+    return np.array([digest(*parts)], "<u8").view("<u4")
+
+
+def digest(*parts: object) -> int:
+    """Hashes plain Python values into a number of 64 bits."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def digest_rows(first: np.ndarray, *others: np.ndarray | np.uint64) -> np.ndarray:
+    """Hashes each row of some columns into a uint64. A column holds whole numbers, floats or text."""
+    total = np.zeros(len(first), np.uint64)
+    for column in (first, *others):
+        if column.dtype == object:
+            column = np.fromiter(map(functools.cache(digest), column), np.uint64)  # type: ignore[arg-type]
+        total ^= (
+            column.astype(np.float64).view(np.uint64)
+            if column.dtype.kind == "f"
+            else column.astype(np.uint64)
+        )
+        # This is one step of the generator SplitMix64.
+        total += np.uint64(0x9E3779B97F4A7C15)
+        for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            total = (total ^ (total >> np.uint64(shift))) * np.uint64(multiplier)
+    return total

@@ -7,8 +7,10 @@ import math
 import numpy as np
 
 from jostle.engine.attacks import square
-from jostle.engine.attacks.base import Attack, Item, Round, RoundsOnly, Run
-from jostle.engine.attacks.view import Outcome, SearchView
+from jostle.engine.attacks.base import Attack, RoundsOnly
+from jostle.engine.attacks.outcomes import Outcome
+from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Item, Round, Run
 from jostle.engine.threats import Ball
 
 # For each stage, the share of the unbroken examples that it attacks, and the queries for each of them.

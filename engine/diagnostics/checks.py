@@ -10,11 +10,11 @@ from collections.abc import Callable
 import numpy as np
 
 from jostle.engine.attacks.auto.attack import Auto
-from jostle.engine.attacks.base import Round
 from jostle.engine.attacks.pgd import PGD
 from jostle.engine.attacks.plain_pgd import PlainPGD
 from jostle.engine.attacks.random_search import RandomSearch
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Round
 from jostle.engine.core.findings import Finding, Level, listed
 from jostle.engine.diagnostics.black_box import PrunedSquare
 from jostle.engine.diagnostics.paired import LARGE_GAP, compare, level_of, unbroken

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jostle.engine.core import jaxprs
+from jostle.engine.core import jaxprs, tables
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.data import Dataset
 from jostle.engine.core.errors import InputError
@@ -35,7 +35,7 @@ class CleanPass(NamedTuple):
 
     model: Classifier
     logits: np.ndarray
-    verdicts: list[Verdict]
+    verdicts: Verdict
     refusal: np.ndarray
     with_last_steps: Classifier | None = None
 
@@ -97,16 +97,15 @@ class Scorer:
     def _score(self, model: Classifier) -> CleanPass:
         """Scores every clean input, on the draws that candidates will be compared on."""
 
-        def score(index: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[Verdict]]:
+        def score(index: np.ndarray) -> tuple[np.ndarray, np.ndarray, Verdict]:
             x = self._data.inputs.read(index)
             scores = verifier.scores(x, verifier.keys(index, "select"), verifier.selection_draws)
             verdicts = verifier.verdicts(index, x, scores)
             return scores.logits.mean(axis=1), scores.refusal.mean(axis=1), verdicts
 
         with self._verifier_of(model) as verifier:
-            logits, refusal, verdicts = zip(*verifier.map(score), strict=True)
-        joined = [verdict for part in verdicts for verdict in part]
-        return CleanPass(model, np.concatenate(logits), joined, np.concatenate(refusal))
+            logits, refusal, verdicts = tables.join(verifier.map(score))
+        return CleanPass(model, logits, verdicts, refusal)
 
     def _verifier(self, model: Classifier) -> Verifier:
         layout, jaxpr = self._layout, model.trace(2, self._data.inputs.shape).program.jaxpr

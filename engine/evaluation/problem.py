@@ -27,12 +27,11 @@ from jostle.engine.evaluation.model_checks import (
 from jostle.engine.gradients.reinterpret import with_fresh_draws
 from jostle.engine.gradients.sources import GradientSources
 from jostle.engine.optimise.precision import AUTO, FULL, faster_on, first_faithful
-from jostle.engine.search.entries import unpack_verdicts
 from jostle.engine.search.hosts import Hosts
 from jostle.engine.search.layout import choose_layout
 from jostle.engine.search.options import SearchOptions
 from jostle.engine.threats import Criterion, Threat, records
-from jostle.engine.verify.verifier import Verifier
+from jostle.engine.verify.verifier import Verdict, Verifier
 from jostle.engine.version import ATTACK_CODE, VERSION
 
 
@@ -132,17 +131,18 @@ class Problem:
         self.hosts = hosts
         if hosts.count > 1:
             clean = self.clean
-            own = {"logits": clean.logits, "verdicts": np.array(clean.verdicts), "refusal": clean.refusal}
+            verdicts = np.column_stack(clean.verdicts)
+            own = {"logits": clean.logits, "verdicts": verdicts, "refusal": clean.refusal}
             messages = hosts.exchange(b"" if hosts.index else safetensors.numpy.save(own))
             first: dict[str, Any] = safetensors.numpy.load(messages[0])
-            first["verdicts"] = unpack_verdicts(first["verdicts"])
+            first["verdicts"] = Verdict.from_matrix(first["verdicts"])
             self.clean = clean._replace(**first)
             # Choosing the precision may have cached `gradients`, built from this host's own clean pass.
             vars(self).pop("gradients", None)
 
     def about_accuracy(self) -> list[Finding]:
         """Reports a clean accuracy that suggests a wrong normalisation, layout or set of labels."""
-        correct = np.array([verdict.correct for verdict in self.clean.verdicts])
+        correct = self.clean.verdicts.correct
         return list(about_accuracy(correct, self.clean.logits.shape[1], self.model.clean_accuracy))
 
     def first_findings(self) -> list[Finding]:
@@ -168,7 +168,7 @@ class Problem:
         model = describe_model(self.model, shape) | {"undeclared_randomness": self.undeclared}
         if model["host_code"] and not self.model.stochastic:
             # Host code cannot be fingerprinted, but its predictions tell most models apart.
-            model["answers"] = brief(np.array([verdict.prediction for verdict in self.clean.verdicts]))
+            model["answers"] = brief(self.clean.verdicts.prediction)
         return {
             "model": model,
             "surrogate": self.surrogate and describe_model(self.surrogate, shape),

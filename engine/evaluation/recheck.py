@@ -55,13 +55,13 @@ def _checks(result: Result, verifier: Verifier, index: np.ndarray) -> Iterator[t
     scores = verifier.scores(x, verifier.keys(index, "score"), draws)
     clean, rounding = verifier.verdicts(index, x, scores), ROUNDING * sizes(scores.logits[:, 0])
     # A break's margin may be so small that other hardware rounds it the other way, which is allowed.
-    can_tie = (np.array([verdict.margin for verdict in clean]) < -rounding) & (not result.stochastic)
-    correct = np.array([verdict.correct for verdict in clean])
+    can_tie = (clean.margin < -rounding) & (not result.stochastic)
+    correct = clean.correct
     yield "the clean prediction is not the recorded one", np.abs(correct - verdicts.clean[index]) <= tolerance
     for level, eps in enumerate(result.eps):
         poses = None if verdicts.pose is None else verdicts.pose[index, level]
         judged = verifier.judge(index, result.adversarial(eps, index), "score", draws, poses)
-        distance, _, wrong, _, margin, refused, _ = np.array(judged).T
+        distance, _, wrong, _, margin, refused, _ = judged
         tied = can_tie & (np.abs(margin) <= rounding) & (refused == 0)
         status, recorded = result.status(eps)[index], verdicts.robust_probability[index, level]
         at = f"at eps {format_epsilon(eps)}"

@@ -81,12 +81,11 @@ def _search(
     threat, checkpointer = problem.threat, folder.checkpointer if folder else None
     earlier = (checkpointer.journal, checkpointer.spent) if checkpointer else (None, None)
     options = problem.options
-    scheduler = Scheduler(threat, state, problem.verifier, problem.layout, options, problem.hosts, *earlier)
     hardware = f"{describe_hardware(**_hardware(problem))}, in {options.precision}"
 
     def save() -> None:
         if checkpointer is not None:
-            checkpointer.save(scheduler.spent, scheduler.runner.lock)
+            checkpointer.save(scheduler.spent)
 
     def tick() -> None:
         if checkpointer is not None and checkpointer.due:
@@ -98,9 +97,11 @@ def _search(
             done = max(made, scheduler.runner.queries) / max(total, 1)
             progress(Progress(min(done, 0.99), unbroken, hardware))
 
+    parts = (problem.verifier, problem.layout, options, problem.hosts, tick)
+    scheduler = Scheduler(threat, state, *parts, *earlier)
     try:
         scheduler.begin()
-        summary = scheduler.run(attack.rounds(state, threat), tick)
+        summary = scheduler.run(attack.rounds(state, threat))
         scheduler.finish(folder.breaks if folder else ())
     except BaseException:
         if checkpointer is not None and checkpointer.journal.has_news:

@@ -49,7 +49,7 @@ def export_png(result: Result, eps: Radius | None, model: Classifier, folder: Pa
         files = [to_png(pixels) for pixels, _ in rounded]
         decoded = np.stack([np.asarray(Image.open(io.BytesIO(file))) for file in files]).reshape(clean.shape)
         verdicts = verifier.judge(index, decoded / np.float32(255), "png", result.settings["draws"])
-        for row, file, (_, inside), verdict in zip(index, files, rounded, verdicts, strict=True):
+        for row, file, (_, inside), verdict in zip(index, files, rounded, verdicts.rows(), strict=True):
             if inside and verdict.wrong >= 0.5:
                 write_new(folder / str(data.labels[row]) / f"{data.ids[row]}.png", file)
                 written += 1

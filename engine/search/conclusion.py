@@ -1,6 +1,6 @@
 """Turns the state of a finished search into a status for every example and epsilon."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _TOLERATED_INCONCLUSIVE = 0.01
 
 
 def conclude(
-    state: SearchState, clean: Sequence[Verdict], verifier: Verifier, draws: int
+    state: SearchState, clean: Verdict, verifier: Verifier, draws: int
 ) -> tuple[ExampleResults, list[Finding]]:
     """Returns the per-example results and findings. A stochastic model is scored on `draws` fresh draws."""
     eps = np.array(state.eps)
@@ -30,7 +30,7 @@ def conclude(
         distance = np.where(correct > 0.5, np.where(robust_probability <= 0.5, eps, np.inf).min(axis=1), 0)
         broken = (robust_probability <= 0.5) & finite
     else:
-        correct, refused = np.array([(verdict.correct, verdict.refused) for verdict in clean]).T
+        correct, refused = clean.correct, clean.refused
         broken = distance[:, None] <= eps
         robust_probability = 1.0 - broken
     no_signal = state.searched_radius()[:, None] < eps
@@ -75,15 +75,13 @@ def _score_on_fresh_draws(
 
     def score(index: np.ndarray) -> None:
         clean = verifier.judge(index, data.inputs.read(index), "score", draws)
-        chances[index] = [(verdict.correct, verdict.refused) for verdict in clean]
+        chances[index] = np.column_stack([clean.correct, clean.refused])
+        robust_probability[index], finite[index] = 1 - clean.wrong[:, None], clean.finite[:, None]
         for level in range(len(state.eps)):
-            verdicts = dict(zip(index.tolist(), clean, strict=True))
-            if moved := [example for example in verdicts if (example, level) in state.store]:
+            if moved := [example for example in index.tolist() if (example, level) in state.store]:
                 x_adv = np.stack(state.store.take([(example, level) for example in moved]))
                 judged = verifier.judge(np.array(moved), x_adv, "score", draws)
-                verdicts.update(zip(moved, judged, strict=True))
-            robust_probability[index, level] = [1 - verdict.wrong for verdict in verdicts.values()]
-            finite[index, level] = [verdict.finite for verdict in verdicts.values()]
+                robust_probability[moved, level], finite[moved, level] = 1 - judged.wrong, judged.finite
 
     verifier.map(score)
     return chances.T, robust_probability, finite

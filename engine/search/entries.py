@@ -1,73 +1,63 @@
-"""Packs finished runs into arrays, for the journal on disk and for messages to other hosts."""
+"""Packs outcomes into arrays, for the journal on disk and for messages to other hosts."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from jostle.engine.attacks.view import Candidate, Outcome
-from jostle.engine.search.state import Job
+from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.core import tables
 from jostle.engine.verify.verifier import Verdict
 
 Arrays = dict[str, np.ndarray]
+# The columns of `Outcomes` that the arrays `runs` and `results` begin with.
+_RUNS = ("example", "eps", "reach", "name", "uses_gradient", "restart", "passes")
+_RESULTS = ("queries", "margin", "had_signal", "inconclusive_from", "bad_gradients", "slope")
 
 
-class JournalEntry(NamedTuple):
-    """A run that ended after `passes` passes of the evaluation. `address` is the key to look it up by."""
-
-    address: int
-    job: Job
-    outcome: Outcome
-    passes: int
-
-
-def pack(entries: Sequence[JournalEntry], metadata: dict[str, str] | None = None) -> bytes:
-    """Returns a safetensors file, which `docs/formats.md` describes."""
-    names = list(dict.fromkeys(entry.job.attack for entry in entries))
-    runs, results, verdicts, inputs, poses = [], [], [], [], []
-    for _, job, outcome, passes in entries:
-        found, best = outcome.candidates, [] if outcome.best_x is None else [outcome.best_x]
-        about = (job.example, job.eps, job.reach, names.index(job.attack), job.uses_gradient)
-        runs.append((*about, job.restart, passes, len(found), len(best)))
-        results.append((*outcome[1:6], outcome.slope))
-        verdicts += [candidate.verdict for candidate in found]
-        poses += [candidate.pose for candidate in found if candidate.pose is not None]
-        inputs += [*(candidate.x_adv for candidate in found), *best]
+def pack(addresses: np.ndarray, outcomes: Outcomes, metadata: dict[str, str] | None = None) -> bytes:
+    """Returns a safetensors file, which `docs/formats.md` describes. `addresses` are keys to find runs by."""
+    names = {name: index for index, name in enumerate(dict.fromkeys(outcomes.name))}
+    columns: dict[str, Any] = outcomes._asdict() | {"name": list(map(names.get, outcomes.name))}
+    candidates, has_input = (
+        outcomes.candidate[outcomes.found],
+        np.column_stack([outcomes.found, outcomes.has_best_x]),
+    )
+    inputs = np.column_stack([outcomes.candidate, outcomes.best_x])
+    inputs[outcomes.found, 0] = tables.objects(found.x_adv for found in candidates)
     arrays: Arrays = {
-        "addresses": np.array([entry.address for entry in entries], np.uint64),
+        "addresses": addresses.astype(np.uint64),
         "attacks": np.frombuffer("\0".join(names).encode(), np.uint8),
-        "runs": np.array(runs, np.float64).reshape(-1, 9),
-        "results": np.array(results, np.float64).reshape(-1, 6),
-        "verdicts": np.array(verdicts, np.float64).reshape(-1, len(Verdict._fields)),
-        "inputs": np.array(inputs, np.float32),
+        "runs": np.column_stack([*map(columns.__getitem__, _RUNS), has_input]).astype(np.float64),
+        "results": np.column_stack([*map(columns.__getitem__, _RESULTS)]).astype(np.float64),
+        "verdicts": np.array([found.verdict for found in candidates], np.float64).reshape(
+            -1, len(Verdict._fields)
+        ),
+        "inputs": np.array(inputs[has_input].tolist(), np.float32),
     }
-    if poses:
+    if poses := [found.pose for found in candidates if found.pose is not None]:
         arrays["poses"] = np.array(poses, np.float32)
     return bytes(safetensors.numpy.save(arrays, metadata))
 
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """The runs that `pack` wrote. `read(start, stop)` gives rows of their inputs, which may be on disk."""
+    """The runs that `pack` wrote. `read(rows)` gives rows of their inputs, which may be on disk."""
 
     arrays: Arrays
-    read: Callable[[int, int], np.ndarray]
-    _starts: np.ndarray = dataclasses.field(init=False)
-
-    def __post_init__(self) -> None:
-        counts = self.arrays["runs"][:, -2:].astype(np.int64)
-        object.__setattr__(self, "_starts", counts.cumsum(axis=0) - counts)
+    read: Callable[[np.ndarray], list[np.ndarray]]
 
     @classmethod
     def from_bytes(cls, message: bytes) -> "Packed":
         arrays = safetensors.numpy.load(message)
-        return cls(arrays, lambda start, stop: arrays["inputs"][start:stop].copy())
+        return cls(arrays, lambda rows: list(arrays["inputs"][rows]))
 
-    def __iter__(self) -> Iterator[JournalEntry]:
-        return map(self.entry, range(len(self._starts)))
+    @property
+    def candidates(self) -> np.ndarray:
+        """How many candidates each run has. Before jostle 0.2, a stochastic model's runs had two."""
+        return self.arrays["runs"][:, -2].astype(np.int64)
 
     def is_whole(self, examples: int, inputs: int) -> bool:
         """Whether the arrays fit each other, that many examples, and that many rows of inputs."""
@@ -84,29 +74,25 @@ class Packed:
             and np.isfinite(arrays["verdicts"][:, -1]).all()
         )
 
-    def has_candidates(self, row: int) -> bool:
-        return bool(self.arrays["runs"][row, -2])
-
-    def entry(self, row: int) -> JournalEntry:
-        arrays, (candidates_before, points_before) = self.arrays, self._starts[row].tolist()
-        example, eps, reach, attack, gradient, *counts = arrays["runs"][row].tolist()
-        restart, passes, found, best = map(int, counts)
-        name = arrays["attacks"].tobytes().decode().split("\0")[int(attack)]
-        start = candidates_before + points_before
-        inputs = iter(self.read(start, start + found + best) if found + best else ())
-        rows = slice(candidates_before, candidates_before + found)
-        poses = arrays["poses"][rows] if "poses" in arrays else [None] * found
-        verdicts = unpack_verdicts(arrays["verdicts"][rows])
-        candidates = list(map(Candidate, itertools.islice(inputs, found), verdicts, poses))
-        queries, margin, had_signal, inconclusive_from, bad, slope = arrays["results"][row].tolist()
-        outcome = Outcome(candidates, int(queries), margin, bool(had_signal), inconclusive_from, int(bad))
-        outcome = outcome._replace(best_x=next(inputs, None), slope=slope)
-        job = Job(int(example), eps, reach, name, bool(gradient), restart)
-        return JournalEntry(int(arrays["addresses"][row]), job, outcome, passes)
-
-
-def unpack_verdicts(rows: np.ndarray) -> list[Verdict]:
-    return [
-        Verdict(distance, bool(finite), wrong, correct, margin, refused, int(prediction))
-        for distance, finite, wrong, correct, margin, refused, prediction in rows.tolist()
-    ]
+    def load(self, rows: np.ndarray | slice = slice(None), which: int = 0) -> Outcomes:
+        """Returns some runs, each with its candidate number `which` and with its address as its position."""
+        arrays, counts = self.arrays, self.arrays["runs"][:, -2:].astype(np.int64)
+        (candidates, points), (candidates_before, points_before) = (
+            counts[rows].T,
+            (counts.cumsum(axis=0) - counts)[rows].T,
+        )
+        columns = dict(zip(_RUNS, arrays["runs"][rows].T, strict=False))
+        columns["name"] = tables.objects(arrays["attacks"].tobytes().decode().split("\0"))[
+            columns["name"].astype(int)
+        ]
+        columns |= dict(zip(_RESULTS, arrays["results"][rows].T, strict=True))
+        positions = arrays["addresses"][rows].astype(np.int64)
+        outcomes = Outcomes.of(len(positions), position=positions, has_best_x=points > 0, **columns)
+        found, first_input = candidates > which, candidates_before + points_before
+        verdicts = Verdict.from_matrix(arrays["verdicts"][chosen := candidates_before[found] + which])
+        poses = arrays["poses"][chosen] if "poses" in arrays else [None] * len(chosen)
+        x_adv = self.read(first_input[found] + which)
+        outcomes.candidate[found] = tables.objects(map(Candidate, x_adv, verdicts.rows(), poses))
+        outcomes.distance[found] = verdicts.distance
+        outcomes.best_x[points > 0] = tables.objects(self.read((first_input + candidates)[points > 0]))
+        return outcomes

@@ -4,14 +4,15 @@ import dataclasses
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
-from jostle.engine.core import jaxprs
+from jostle.engine.core import jaxprs, sharding
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.files import cache_folder, write_atomically
 
@@ -19,15 +20,22 @@ from jostle.engine.core.files import cache_folder, write_atomically
 # and no more, since the lanes that a round cannot fill cost as much as the others.
 _CPU_BYTES = (2 * 2**20, 48 * 2**20)
 _CPU_LANES = (4, 32)
-_ACCELERATOR_LANES = (1, 2048)
-_ACCELERATOR_BYTES, _ACCELERATOR_MEMORY_SHARE = 3 * 2**29, 0.25
+# The steps of a tiny model are mostly fixed cost, so it gets more lanes, for as long as they fit the cache.
+_TINY_BYTES, _TINY_LANES = 2**19, 1024
+_ACCELERATOR_LANES = (1, 16384)
+_ACCELERATOR_BYTES, _ACCELERATOR_MEMORY_SHARE = 2**32, 1 / 16
 _ASSUMED_ACCELERATOR_BYTES = 2**33
 # Workers share the interpreter lock, so beyond this many XLA's own threads make better use of the cores.
 _MAX_WORKERS = 8
 _ACCELERATOR_WORKERS = 2
 _MAX_VERIFIER_BATCH = 128
-# A small round gets a pool this many times smaller. Each size is compiled, so there are few.
-_SMALLER, _LEAST_SMALL_POOL = 8, 8
+# A small round gets a smaller pool, down to this many lanes on all the devices together. Each size is compiled,
+# so there are few: on an accelerator each is this many times smaller than the last, and a CPU has only the
+# smallest for a round that does not fill its pools this many times.
+_LEAST_POOL, _SMALLER, _CPU_FILLS = 32, 8, 4
+# The devices hold this many pairs per lane, so that few lanes idle at the end of a block, unless their inputs
+# would take more than this many bytes on a CPU, or this share of an accelerator's memory.
+_PAIRS_PER_LANE, _LEAST_CAPACITY, _CPU_INPUT_BYTES, _INPUT_SHARE = 32, 2048, 2**27, 1 / 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +44,15 @@ class Layout:
 
     XLA splits a small operation over CPU cores poorly, so a CPU gets one worker per core instead. An
     accelerator gets two, so that it steps one pool while the host serves the other.
+
+    Attributes:
+        capacity: How many pairs of example and epsilon, and how many inputs, the devices hold at once.
     """
 
     devices: tuple[Any, ...]
     workers: int
     per_device: int
+    capacity: int
 
     @property
     def platform(self) -> str:
@@ -54,11 +66,42 @@ class Layout:
     def lanes(self) -> int:
         return self.workers * self.pool_size
 
-    def fitted(self, runs: int) -> "Layout":
-        """Returns the layout for a round of only so many runs."""
-        smaller = dataclasses.replace(self, per_device=self.per_device // _SMALLER)
-        fits = smaller.per_device >= _LEAST_SMALL_POOL and runs <= 2 * smaller.lanes
-        return smaller.fitted(runs) if fits else self
+    @property
+    def replicated(self) -> NamedSharding:
+        """The sharding that puts a copy of an array on every device."""
+        return sharding.replicated(self.devices)
+
+    @property
+    def split(self) -> NamedSharding:
+        """The sharding that gives each device an equal part of an array's rows."""
+        return sharding.split(self.devices)
+
+    def program(
+        self, function: Callable[..., Any], whole: int, split: int, options: Any = None, **settings: Any
+    ) -> Any:
+        """Compiles a function that each device runs on its own; see `sharding.program`."""
+        options = self.compiler_options | (options or {})
+        return sharding.program(function, self.devices, whole, split, compiler_options=options, **settings)
+
+    def fitted(self, runs: int, pairs: int) -> "Layout":
+        """Returns the layout that suits a block of only so many runs, on so many pairs."""
+        least = min(max(_LEAST_POOL // len(self.devices), 1), self.per_device)
+        if self.platform == "cpu":
+            sizes = [self.per_device if runs >= _CPU_FILLS * self.lanes else least]
+        else:
+            sizes = [max(self.per_device // _SMALLER**power, least) for power in range(3)]
+        smaller = [
+            dataclasses.replace(
+                self,
+                per_device=size,
+                capacity=min(self.capacity, max(self.capacity * size // self.per_device, _LEAST_CAPACITY)),
+            )
+            for size in sizes
+        ]
+        # Every step has a fixed cost, which the full size is chosen to make small.
+        fixed = self.per_device / _SMALLER
+        fitting = [layout for layout in smaller if layout.capacity >= pairs] or [self]
+        return min(fitting, key=lambda each: math.ceil(runs / each.pool_size) * (fixed + each.per_device))
 
     def halved(self) -> "Layout | None":
         """Returns a layout that needs half the memory, if there is one."""
@@ -98,19 +141,28 @@ def choose_layout(
         workers = cpu_workers() if len(devices) == 1 else 1
     else:
         workers = _ACCELERATOR_WORKERS
+    memory = (devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_ACCELERATOR_BYTES)
+    on_cpu, lane_bytes = devices[0].platform == "cpu", 4 * (8 * math.prod(shape) + _activations(equations))
     if batch_size is not None:
         workers = max(count for count in range(1, workers + 1) if batch_size // len(devices) % count == 0)
-        return Layout(tuple(devices), workers, batch_size // (workers * len(devices)))
-    lane_bytes = 4 * (8 * math.prod(shape) + _activations(equations))
-    if devices[0].platform == "cpu":
+        per_device = batch_size // (workers * len(devices))
+    elif on_cpu:
         # Every step reads all the weights, so a heavy model needs more lanes to share them.
         weights = sum(np.size(constant) for constant in program.consts)
-        room, (least, most) = float(np.clip(6 * weights, *_CPU_BYTES)), _CPU_LANES
+        per_device = _lanes_within(np.clip(6 * weights, *_CPU_BYTES) / lane_bytes, *_CPU_LANES)
+        if not model.calls_back(shape):
+            per_device = max(per_device, _lanes_within(_TINY_BYTES / lane_bytes, 1, _TINY_LANES))
     else:
-        memory = (devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_ACCELERATOR_BYTES)
-        room = min(memory * _ACCELERATOR_MEMORY_SHARE / 4, _ACCELERATOR_BYTES)
-        least, most = _ACCELERATOR_LANES
-    return Layout(tuple(devices), workers, min(2 ** int(math.log2(max(room / lane_bytes, least))), most))
+        room = min(memory * _ACCELERATOR_MEMORY_SHARE, _ACCELERATOR_BYTES)
+        per_device = _lanes_within(room / lane_bytes, *_ACCELERATOR_LANES)
+    lanes, room = workers * len(devices) * per_device, _CPU_INPUT_BYTES if on_cpu else memory * _INPUT_SHARE
+    capacity = min(max(_PAIRS_PER_LANE * lanes, _LEAST_CAPACITY), int(room) // (4 * math.prod(shape)))
+    return Layout(tuple(devices), workers, per_device, max(capacity, 2 * lanes))
+
+
+def _lanes_within(room: float, least: int, most: int) -> int:
+    """Returns the largest power of two up to `room`, within limits."""
+    return min(1 << int(math.log2(max(room, least))), most)
 
 
 def size_key(model: Classifier, shape: tuple[int, ...], devices: Sequence[Any]) -> str:

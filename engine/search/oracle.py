@@ -114,8 +114,11 @@ def _once(
     return Answer(answer.logits, answer.loss, gradient)
 
 
-def repair(gradient: Array) -> tuple[Array, Array]:
-    """Zeroes NaN entries, brings infinite ones down to the largest finite one, and counts both per lane."""
+def repair(gradient: Array, branches: bool) -> tuple[Array, Array]:
+    """Zeroes NaN entries, brings infinite ones down to the largest finite one, and counts both per lane.
+
+    With `branches`, the work is skipped unless some entry needs it.
+    """
     rows = gradient.reshape(len(gradient), -1)
 
     def mend() -> tuple[Array, Array]:
@@ -125,5 +128,8 @@ def repair(gradient: Array) -> tuple[Array, Array]:
         mended = jnp.where(jnp.isnan(rows), 0, jnp.clip(rows, -largest, largest))
         return mended, jnp.sum(bad, axis=1, dtype=jnp.int32)
 
-    rows, bad = lax.cond(jnp.isfinite(jnp.sum(rows)), lambda: (rows, jnp.zeros(len(rows), jnp.int32)), mend)
-    return rows.reshape(gradient.shape), bad
+    def as_it_is() -> tuple[Array, Array]:
+        return rows, jnp.zeros(len(rows), jnp.int32)
+
+    mended, bad = lax.cond(jnp.isfinite(jnp.sum(rows)), as_it_is, mend) if branches else mend()
+    return mended.reshape(gradient.shape), bad

@@ -1,305 +1,245 @@
-"""The device's side of the search: a pool of lanes with a fixed shape, each running a kernel on one task.
+"""The compiled loop: it starts runs in free lanes, steps all the lanes, and adds up the runs that end.
 
-A pool needs only two compiled programs. `refill` starts new tasks in chosen lanes. `advance` steps all the
-lanes, without returning to the host, until enough of them have stopped to be worth refilling. Devices do not
-communicate with each other, so pools may be driven from several threads.
+One call of it is a trip. A trip returns to the host when lanes hold something that the host must see, when
+the runs that it was dealt are used up, or after a few seconds. Devices do not communicate with each other, so
+pools may be driven from several threads.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jostle.engine.attacks.kernel import AnyThreat, Kernel, Reply, Task, tree_where
-from jostle.engine.core import losses
-from jostle.engine.core.outputs import Outputs
-from jostle.engine.core.random import kernel_key
+from jostle.engine.attacks.kernel import Task
+from jostle.engine.search.block import MAX_POSITIONS
+from jostle.engine.search.lanes import Controls, Lane, Stepper, select
 from jostle.engine.search.layout import Layout
-from jostle.engine.search.oracle import Answer, Oracle, repair
+from jostle.engine.search.tasks import TaskTable
 from jostle.engine.threats import Threat
 
-_AXIS = "lanes"
-# The number of a key that stays the same throughout a run. The keys of the steps never count this far.
-_RUN_KEY = 2**31 - 1
-# When the nearest break is chosen, one that holds only by rounding counts as this many times farther away.
-_UNCLEAR_PENALTY = 1.002
-_TYPICAL_LARGEST_LOGIT = 4.0
-# On a model that abstains, each run weighs being accepted by a random factor between these powers of 10.
-_ACCEPTANCE_WEIGHTS = (-1.5, 1.0)
-_SPLIT, _WHOLE = PartitionSpec(_AXIS), PartitionSpec()
+FREE = -1
+"""The position of a lane that has no run."""
+# Lanes are refilled once those that have stopped have idled for this share of a step of the whole pool.
+_REFILL_SHARE = 4
 
 
-class LaneStats(NamedTuple):
-    """What the host reads of a lane.
+class Tally(NamedTuple):
+    """For each pair of a block, the totals of the runs that have ended on a device with nothing to show.
 
     Attributes:
-        queries: How many queries it has made.
-        running: False once it has finished, or has paused to have a candidate verified.
-        finished: Whether its run has ended.
-        promising: Whether the best iterate looks adversarial, or is too close to call.
-        score: The best iterate's margin, or minus its distance if the kernel leaves the ball.
-        margin: The best margin seen inside the ball.
-        had_signal: Whether a gradient was nonzero or, with no gradients, the loss has changed.
-        slope: The dual norm of the first gradient.
-        inconclusive_from: The smallest radius at which the model gave NaN, or infinity.
-        bad_gradients: How many gradient entries were NaN or infinite.
+        signal_from: The first position at which a run had a signal, or `MAX_POSITIONS`.
+        best: The best margin of any run that has ended, including those that the host was shown.
     """
 
-    queries: Array
-    running: Array
-    finished: Array
-    promising: Array
-    score: Array
-    margin: Array
-    had_signal: Array
-    slope: Array
-    inconclusive_from: Array
-    bad_gradients: Array
+    queries: Any
+    margin: Any
+    signal_from: Any
+    inconclusive_from: Any
+    bad_gradients: Any
+    slope: Any
+    best: Any
 
 
-class Lane(NamedTuple):
-    """The kernel's state, and what the search keeps track of beside it."""
-
-    state: Any
-    best_x: Array
-    best_pose: Array | None
-    last_loss: Array
-    stats: LaneStats
+_NO_RUNS = Tally(0, -jnp.inf, MAX_POSITIONS, jnp.inf, 0.0, 0.0, -jnp.inf)
 
 
-class Controls(NamedTuple):
-    """Settings of `advance`. Margins are relative to the largest logit.
+class PoolState(NamedTuple):
+    """What stays on the device between trips.
+
+    A lane that has a position and is not running is held: it waits for the host.
+    """
+
+    lanes: Lane
+    position: Array
+    tally: Tally
+
+
+class Queue(NamedTuple):
+    """What the host tells one device before a trip.
 
     Attributes:
-        draws: Per query, for a stochastic model.
-        clearance: The margin that makes a break safe from rounding.
-        pause: Whether a lane stops at such a break.
-        patience: Return once stopped lanes have idled for this many queries in all.
-        refusal_unit: The typical size of the model's score for refusing an input.
+        live: `Wanted.live`, padded.
+        limit: `Ledger.limit`, padded.
+        resume: Which held lanes are to carry on. The others are freed.
+        counts: The fields of `Counts`.
+    """
+
+    live: Any
+    limit: Any
+    resume: Any
+    counts: Any
+
+
+class Counts(NamedTuple):
+    """The numbers of a `Queue`.
+
+    Attributes:
+        live: The length of `Wanted.live`.
+        next: The number, as `Wanted` counts, of the first run to start.
+        end: The number after that of the last.
+        more: Whether the host has further runs to deal.
+        reported: Whether the host has read the tally, which then starts again.
+        new_block: Whether `Tally.best` starts again too.
         max_steps: Return after this many steps at the latest.
     """
 
-    draws: Any
-    clearance: Any
-    pause: Any
-    patience: Any
-    refusal_unit: Any
-    max_steps: Any = np.int32(1)
+    live: Any
+    next: Any
+    end: Any
+    more: Any
+    reported: Any
+    new_block: Any
+    max_steps: Any
+
+
+class Trip(NamedTuple):
+    """What one device reports of a trip.
+
+    Attributes:
+        steps: The steps of the pool.
+        queries: The steps of lanes that were running.
+        next: The new `Counts.next`.
+        held: How many lanes wait for the host.
+        running: How many lanes are in the middle of a run.
+        first: The lowest position of those, or `MAX_POSITIONS`.
+    """
+
+    steps: Any
+    queries: Any
+    next: Any
+    held: Any
+    running: Any
+    first: Any
 
 
 class Pool:
-    """The compiled programs for one kernel and model, with the lanes split evenly over the devices."""
+    """The compiled programs for one kernel and model, with the lanes split evenly over the devices.
 
-    def __init__(self, kernel: Kernel[Any], oracle: Oracle, classes: int, layout: Layout) -> None:
-        self.kernel, self._oracle, self._classes, self._mesh = kernel, oracle, classes, _mesh(layout)
-        self.refill = _refill_program(kernel, classes, layout)
-        inputs, outputs = (_WHOLE, _WHOLE, _WHOLE, _SPLIT, _SPLIT, _SPLIT, _SPLIT), (_SPLIT, _SPLIT)
-        self.advance = _program(layout, self._advance, inputs, outputs, (4,), oracle.compiler_options)
+    Attributes:
+        advance: Makes a trip, and returns the new `PoolState` and each device's `Trip` as a row.
+        empty: Returns a state with every lane free, given the threat, the inputs and a `TaskTable`.
+    """
 
-    def replicate(self, tree: Any) -> Any:
-        """Puts a copy on every device."""
-        return jax.device_put(tree, NamedSharding(self._mesh, _WHOLE))
+    def __init__(self, stepper: Stepper, layout: Layout) -> None:
+        self.stepper, self._layout = stepper, layout
+        self.advance = layout.program(self._advance, 5, 2, stepper.oracle.compiler_options, donate_argnums=5)
+        self.empty = layout.program(self._empty, 3, 0)
 
-    def split(self, tree: Any) -> Any:
-        """Puts each device's lanes on it. With several hosts, JAX does not do that for host arrays."""
-        return jax.device_put(tree, NamedSharding(self._mesh, _SPLIT)) if self._mesh.size > 1 else tree
+    def _tasks(self, threat: Threat, inputs: Array, table: TaskTable, position: Array) -> Task:
+        return jax.vmap(functools.partial(table.task, threat, inputs))(jnp.maximum(position, 0))
 
-    def empty(self, threat: Threat, tasks: Task) -> tuple[Task, Lane]:
-        """Returns idle lanes that can hold `tasks`."""
-        shapes = (tasks, _start.eval_shape(self.kernel, self._classes, threat, tasks))
-        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-        placed: tuple[Task, Lane] = jax.device_put(zeros, NamedSharding(self._mesh, _SPLIT))
-        return placed
+    def _empty(self, threat: Threat, inputs: Array, table: TaskTable) -> PoolState:
+        position = jnp.full(self._layout.per_device, FREE)
+        shapes = jax.eval_shape(
+            lambda: self.stepper.start(threat, self._tasks(threat, inputs, table, position))
+        )
+        lanes = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return PoolState(lanes, position, Tally(*(jnp.full(len(table.row), x, type(x)) for x in _NO_RUNS)))
 
     def _advance(
         self,
         weights: list[Any],
         threat: Threat,
         controls: Controls,
-        tasks: Task,
-        lanes: Lane,
-        running: Array,
-        rejected: Array,
-    ) -> tuple[Lane, Array]:
-        """Steps the `running` lanes of one device, and returns them with the number of steps taken.
+        inputs: Array,
+        table: TaskTable,
+        state: PoolState,
+        queue: Queue,
+    ) -> tuple[PoolState, Array]:
+        """Makes a trip on one device."""
+        counts, zero = Counts(*queue.counts), jnp.int32(0)
 
-        A lane whose candidate was `rejected` forgets it, so that its next one is offered too.
-        """
-        stats = lanes.stats
-        score, promising = jnp.where(rejected, -jnp.inf, stats.score), stats.promising & ~rejected
-        lanes = lanes._replace(stats=stats._replace(running=running, score=score, promising=promising))
-        at_first = jnp.sum(running, dtype=jnp.int32)
-
-        def worth_going_on(carry: tuple[Lane, Array, Array, Array]) -> Array:
-            _, steps, busy, idled = carry
-            going: Array = (busy > 0) & (idled < controls.patience) & (steps < controls.max_steps)
+        def worth_going_on(carry: tuple[PoolState, Trip, Array]) -> Array:
+            _, trip, waited = carry
+            has_work = (trip.running > 0) | (trip.next < counts.end)
+            going: Array = has_work & (waited < controls.patience) & (trip.steps < counts.max_steps)
             return going
 
-        def step(carry: tuple[Lane, Array, Array, Array]) -> tuple[Lane, Array, Array, Array]:
-            lanes, steps, _, idled = carry
-            lanes = _select(lanes.stats.running, self._step(weights, threat, controls, tasks, lanes), lanes)
-            busy = jnp.sum(lanes.stats.running, dtype=jnp.int32)
-            return lanes, steps + 1, busy, idled + at_first - busy
+        def refill_and_step(carry: tuple[PoolState, Trip, Array]) -> tuple[PoolState, Trip, Array]:
+            (lanes, position, tally), trip, waited = carry
+            index = trip.next + jnp.cumsum(position == FREE, dtype=jnp.int32) - 1
+            starting, live = (position == FREE) & (index < counts.end), jnp.maximum(counts.live, 1)
+            fresh = lax.div(index, live) * table.pairs + queue.live[lax.rem(index, live)]
+            position = jnp.where(starting, fresh, position)
+            tasks = self._tasks(threat, inputs, table, position)
+            lanes = select(starting, self.stepper.start(threat, tasks), lanes)
+            step = functools.partial(self.stepper.step, weights, threat, controls, tasks)
+            stepped, steps, queries = _step_until_idle(step, lanes, counts.max_steps - trip.steps)
+            stopped = lanes.stats.running & ~stepped.stats.running
+            state = _retire(table, controls, PoolState(stepped, position, tally), stopped)
+            trip = _count(
+                state, trip.steps + steps, trip.queries + queries, trip.next + starting.sum(dtype=jnp.int32)
+            )
+            starved = (trip.next >= counts.end) & (counts.more > 0)
+            waiting = jnp.where(starved, len(position) - trip.running, trip.held)
+            return state, trip, waited + waiting * jnp.maximum(steps, 1)
 
-        zero = jnp.int32(0)
-        lanes, steps, _, _ = lax.while_loop(worth_going_on, step, (lanes, zero, at_first, zero))
-        return lanes, steps[None]
-
-    def _step(
-        self, weights: list[Any], threat: AnyThreat, controls: Controls, tasks: Task, lanes: Lane
-    ) -> Lane:
-        index = lanes.stats.queries
-        model_keys = jax.vmap(_with_key)(tasks, 2 * index + 1).key
-        run_keys = jax.vmap(_with_key, in_axes=(0, None))(tasks, _RUN_KEY).key
-        tasks = jax.vmap(_with_key)(tasks, 2 * index + 2)
-        score_lanes = jax.vmap(functools.partial(self._score, threat, controls))
-        score = functools.partial(score_lanes, tasks, run_keys, lanes.state, index)
-        x, oracle = lanes.state.x, self._oracle
-
-        def near(keys: Array) -> Any:
-            return jax.vmap(threat.sample)(keys, x, oracle.source.smoothing_radius * tasks.eps)
-
-        answer = oracle.ask(weights, x, model_keys, controls.draws, score, self.kernel.uses_gradient, near)
-        slope = jnp.zeros_like(tasks.eps)
-        if answer.gradient is None:
-            gradient, bad = jnp.zeros_like(tasks.x), jnp.zeros_like(index)
-            had_signal = (index > 0) & (answer.loss != lanes.last_loss) | (not self.kernel.needs_signal)
-        else:
-            gradient, bad = repair(jax.vmap(threat.free)(answer.gradient))
-            # This sum per lane costs a small model a tenth of its time, so it is skipped when not needed.
-            unsure = jnp.any(lanes.stats.running & ~lanes.stats.had_signal)
-            slope = lax.cond(unsure, lambda: jax.vmap(threat.slope)(gradient), lambda: slope)
-            had_signal = slope > 0
-        stats = lanes.stats._replace(
-            had_signal=lanes.stats.had_signal | had_signal,
-            slope=jnp.where(index == 0, slope, lanes.stats.slope),
-            bad_gradients=lanes.stats.bad_gradients + bad,
-        )
-        update = jax.vmap(functools.partial(self._update_lane, threat, controls))
-        return update(tasks, lanes._replace(stats=stats), answer._replace(gradient=gradient))
-
-    def _score(
-        self,
-        threat: Threat,
-        controls: Controls,
-        task: Task,
-        run_key: Array,
-        state: Any,
-        number: Array,
-        outputs: Outputs,
-    ) -> tuple[Array, Array]:
-        """Returns one lane's logits and loss, adjusted so that a refused input is no success."""
-        logits = for_loss = own = threat.criterion.for_losses(outputs.logits, jnp.maximum(*task.goal))
-        if outputs.refusal is not None:
-            acceptance = -outputs.refusal / controls.refusal_unit * task.scale
-            logits = losses.with_acceptance(own, task.goal, acceptance)
-            if self._oracle.source.heeds_refusal and self.kernel.heeds_refusal:
-                weight = 10 ** jax.random.uniform(run_key, (), logits.dtype, *_ACCEPTANCE_WEIGHTS)
-                for_loss = losses.with_acceptance(own, task.goal, weight * acceptance, task.scale)
-        return logits, self.kernel.loss(task, state, number, for_loss, outputs.aux)
-
-    def _update_lane(
-        self, threat: AnyThreat, controls: Controls, task: Task, lane: Lane, answer: Answer
-    ) -> Lane:
-        """Gives one lane's kernel the answer to its query, and keeps the best iterate."""
-        assert answer.gradient is not None
-        stats, x_adv = lane.stats, lane.state.x
-        # Rounding moves the leading logits in proportion to their size, or to that of the terms which cancel
-        # in them. The size of a masked class has no bearing on it.
-        size = jnp.maximum(jnp.abs(jnp.max(answer.logits)), _TYPICAL_LARGEST_LOGIT * task.scale)
-        clearance = controls.clearance * size
-        finite = jnp.all(jnp.isfinite(answer.logits))
-        margin = jnp.where(finite, losses.margin(answer.logits, task.goal), -jnp.inf)
-        clear = margin > clearance
-        if self.kernel.leaves_ball:
-            radius = threat.distance(task.x, x_adv)
-            promising = margin > 0
-            score = jnp.where(promising, -radius * jnp.where(clear, 1, _UNCLEAR_PENALTY), -jnp.inf)
-        else:
-            gradient_only = self.kernel.gradient_only(lane.state)
-            radius = jnp.where(gradient_only, jnp.inf, task.eps)
-            score = jnp.where(gradient_only, -jnp.inf, margin)
-            promising = margin >= -clearance
-        better, inside = score > stats.score, radius <= task.eps
-
-        loss = jnp.where(jnp.isnan(answer.loss), -jnp.inf, answer.loss)
-        reply = Reply(answer.logits, margin, loss, answer.gradient, stats.queries, task.key, clearance)
-        state = self.kernel.step(threat, task, lane.state, reply)
-        finished = (stats.queries + 1 >= task.queries) | self.kernel.finished(state)
-        stats = stats._replace(
-            queries=stats.queries + 1,
-            running=~finished & ~(controls.pause & clear & better & inside),
-            finished=finished,
-            promising=jnp.where(better, promising, stats.promising),
-            score=jnp.maximum(score, stats.score),
-            margin=jnp.where(inside, jnp.maximum(margin, stats.margin), stats.margin),
-            inconclusive_from=jnp.fmin(jnp.where(finite, jnp.inf, radius), stats.inconclusive_from),
-        )
-        queried = (x_adv, self.kernel.pose(lane.state))
-        best_x, best_pose = tree_where(better, queried, (lane.best_x, lane.best_pose))
-        return Lane(state, best_x, best_pose, answer.loss, stats)
+        state = _apply(queue, counts, table, state)
+        carry = (state, _count(state, zero, zero, counts.next), zero)
+        state, trip, _ = lax.while_loop(worth_going_on, refill_and_step, carry)
+        return state, jnp.stack(trip)[None]
 
 
-def _mesh(layout: Layout) -> Mesh:
-    return Mesh(np.array(layout.devices), (_AXIS,))
+def _apply(queue: Queue, counts: Counts, table: TaskTable, state: PoolState) -> PoolState:
+    """Frees the lanes that the host has dealt with or cancelled, and lets the others carry on.
+
+    A lane whose candidate was rejected forgets it, so that its next one is offered too.
+    """
+    lanes, position, tally = state
+    stats, wanted = lanes.stats, position <= queue.limit[lax.rem(position, table.pairs)]
+    running = (stats.running | queue.resume) & wanted
+    score, promising = jnp.where(queue.resume, -jnp.inf, stats.score), stats.promising & ~queue.resume
+    lanes = lanes._replace(stats=stats._replace(running=running, score=score, promising=promising))
+    again = Tally(*[counts.reported] * len(tally))._replace(best=counts.new_block)
+    tally = jax.tree.map(jnp.where, again, _NO_RUNS, tally)
+    return PoolState(lanes, jnp.where(running, position, FREE), tally)
 
 
-def _program(
-    layout: Layout,
-    function: Callable[..., Any],
-    inputs: Any,
-    outputs: Any,
-    donated: tuple[int, ...],
-    options: dict[str, Any],
-) -> Any:
-    mesh = _mesh(layout)
-    if mesh.size > 1:
-        function = jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-    inputs, outputs = jax.tree.map(functools.partial(NamedSharding, mesh), (inputs, outputs))
-    return jax.jit(
-        function,
-        in_shardings=inputs,
-        out_shardings=outputs,
-        donate_argnums=donated,
-        compiler_options=layout.compiler_options | options,
+def _step_until_idle(step: Any, lanes: Lane, most: Array) -> tuple[Lane, Array, Array]:
+    """Steps until enough lanes have stopped to be worth a refill. Also returns the steps and the queries."""
+    at_first = jnp.sum(lanes.stats.running, dtype=jnp.int32)
+    patience = max(len(lanes.stats.running) // _REFILL_SHARE, 1)
+
+    def worth_going_on(carry: tuple[Lane, Array, Array, Array]) -> Array:
+        _, steps, queries, running = carry
+        idle_after_next = (steps + 1) * at_first - queries - running
+        going: Array = (running > 0) & (idle_after_next < patience) & (steps < most)
+        return going
+
+    def step_once(carry: tuple[Lane, Array, Array, Array]) -> tuple[Lane, Array, Array, Array]:
+        lanes, steps, queries, running = carry
+        lanes = select(lanes.stats.running, step(lanes), lanes)
+        return lanes, steps + 1, queries + running, jnp.sum(lanes.stats.running, dtype=jnp.int32)
+
+    return lax.while_loop(worth_going_on, step_once, (lanes, jnp.int32(0), jnp.int32(0), at_first))[:3]
+
+
+def _retire(table: TaskTable, controls: Controls, state: PoolState, stopped: Array) -> PoolState:
+    """Adds to the tally, and frees, the `stopped` lanes that have no candidate and no wanted best iterate."""
+    lanes, position, tally = state
+    stats, pair, nowhere = lanes.stats, lax.rem(position, table.pairs), len(tally.best)
+    # Of a pair's runs, only one that beats all the others so far can have the best iterate that is wanted.
+    best = tally.best.at[jnp.where(stopped, pair, nowhere)].max(stats.margin, mode="drop")
+    is_record = (stats.margin > jnp.maximum(table.keep_above[pair], tally.best[pair])) & (
+        stats.margin == best[pair]
     )
+    ended = stopped & ~(controls.offer_all | stats.promising | is_record)
+    row = jnp.where(ended, pair, nowhere)
+    tally = Tally(
+        tally.queries.at[row].add(stats.queries, mode="drop"),
+        tally.margin.at[row].max(stats.margin, mode="drop"),
+        tally.signal_from.at[row].min(jnp.where(stats.had_signal, position, MAX_POSITIONS), mode="drop"),
+        tally.inconclusive_from.at[row].min(stats.inconclusive_from, mode="drop"),
+        tally.bad_gradients.at[row].add(stats.bad_gradients.astype(tally.bad_gradients.dtype), mode="drop"),
+        tally.slope.at[row].max(stats.slope, mode="drop"),
+        best,
+    )
+    return PoolState(lanes, jnp.where(ended, FREE, position), tally)
 
 
-@functools.lru_cache(64)
-def _refill_program(kernel: Kernel[Any], classes: int, layout: Layout) -> Any:
-    """Starting a run does not involve the model, so all models share this program."""
-
-    def refill(threat: Threat, tasks: Task, lanes: Lane, new: Task, chosen: Array) -> Any:
-        return _select(chosen, (new, _start(kernel, classes, threat, new)), (tasks, lanes))
-
-    return _program(layout, refill, (_WHOLE, _SPLIT, _SPLIT, _SPLIT, _SPLIT), _SPLIT, (1, 2), {})
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _start(kernel: Kernel[Any], classes: int, threat: Threat, tasks: Task) -> Lane:
-    def one(task: Task) -> Lane:
-        no, zero, infinity = jnp.zeros((), bool), jnp.zeros((), jnp.int32), jnp.float32(jnp.inf)
-        stats = LaneStats(zero, no, no, no, -infinity, -infinity, no, jnp.float32(0), infinity, zero)
-        state = kernel.init(threat, _with_key(task, 0), classes)
-        return Lane(state, task.x, kernel.pose(state), infinity, stats)
-
-    return jax.vmap(one)(tasks)
-
-
-def _with_key(task: Task, use: Array | int) -> Task:
-    """Replaces the task's key data by a JAX key for one numbered use."""
-    return task._replace(key=jax.random.fold_in(kernel_key(task.key), use))
-
-
-def _select(chosen: Array, new: Any, old: Any) -> Any:
-    """Takes the `chosen` lanes from the pytree `new`, and the others from `old`."""
-
-    def where(new: Array, old: Array) -> Array:
-        return jnp.where(chosen.reshape(-1, *[1] * (old.ndim - 1)), new.astype(old.dtype), old)
-
-    return jax.tree.map(where, new, old)
+def _count(state: PoolState, steps: Array, queries: Array, next_run: Array) -> Trip:
+    running, position = state.lanes.stats.running, state.position
+    held, busy = (jnp.sum(each, dtype=jnp.int32) for each in ((position != FREE) & ~running, running))
+    return Trip(steps, queries, next_run, held, busy, jnp.min(jnp.where(running, position, MAX_POSITIONS)))

@@ -1,44 +1,41 @@
-"""Keeps the lanes of one host busy, on one thread per worker, and recovers when memory runs out."""
+"""Makes a block's runs on this host, on one thread per worker, and recovers when memory runs out."""
 
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
-import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from jostle.engine.attacks.base import Round
 from jostle.engine.attacks.kernel import Kernel
-from jostle.engine.attacks.view import Outcome
+from jostle.engine.attacks.work import Round
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.errors import InputError
 from jostle.engine.core.findings import Finding
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.optimise.freeze import Frozen, as_given
-from jostle.engine.optimise.precision import FULL, PRECISIONS, frozen_at
+from jostle.engine.optimise.precision import PRECISIONS, frozen_at
+from jostle.engine.search.block import Ledger
+from jostle.engine.search.dealer import Dealer
+from jostle.engine.search.held import Judge
+from jostle.engine.search.lanes import Controls, Stepper
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.options import SearchOptions
 from jostle.engine.search.oracle import Oracle
-from jostle.engine.search.pool import Controls, Pool
-from jostle.engine.search.state import Job, SearchState
-from jostle.engine.search.worker import Worker
+from jostle.engine.search.pool import Pool
+from jostle.engine.search.state import SearchState
+from jostle.engine.search.tasks import ResidentInputs, task_table
+from jostle.engine.search.worker import Arguments, Worker
 from jostle.engine.threats import Threat
 from jostle.engine.verify.verifier import Verifier
 
 _TICK_SECONDS = 0.2
-_SMALL_MODEL_LANES = 32
 # Rewriting a model may change its logits by this share of their range, for rounding.
 _REWRITE_TOLERANCE = 1e-3
-# A near miss is a run at reduced precision that almost found a break, and is run again in float32. It holds
-# up its example's later outcomes, so it waits for at most this many runs per lane.
-_NEAR_MISS_WAIT = 64
-Tick = Callable[[], None]
 
 
 @dataclasses.dataclass
@@ -69,12 +66,11 @@ def _on_lanes() -> Iterator[None]:
 
 
 class Runner:
-    """Runs jobs on this host's devices, and settles their outcomes in the `SearchState`.
+    """Makes runs on this host's devices.
 
     Attributes:
         spent: The cost so far.
         layout: The number of lanes and their devices. The lanes are halved whenever memory runs out.
-        lock: Must be held to change the `SearchState` or `spent`.
         queries: How many queries the lanes have made, in finished runs and in unfinished ones.
     """
 
@@ -86,52 +82,42 @@ class Runner:
         layout: Layout,
         options: SearchOptions,
         passes: Callable[[], int],
+        reports_often: bool,
     ) -> None:
-        self.spent, self.layout, self.lock = PassCounts(), layout, threading.Lock()
+        """`passes` gives the evaluation's total so far. `Worker.begin` explains `reports_often`."""
+        self.spent, self.layout, self.queries = PassCounts(), layout, 0
         self._threat, self._state, self._verifier, self._options = threat, state, verifier, options
-        self._passes, self.queries = passes, 0
+        self._passes, self._reports_often, self._capacity = passes, reports_often, layout.capacity
+        self._inputs: ResidentInputs | None = None
         self._workers: dict[tuple[Kernel[Any], GradientSource, str, Layout], list[Worker]] = {}
-        self._near_misses: list[Job] = []
-        self._stop = threading.Event()
+        self._lock, self._stop = threading.Lock(), threading.Event()
 
-    def run(self, work: Round, jobs: Iterator[Job], tick: Tick) -> None:
-        """Settles all of `jobs`, calling `tick` a few times a second. `work` must have `source` and `draws`.
+    def run(self, work: Round, precision: str, ledger: Ledger, positions: range) -> Generator[int]:
+        """Makes the wanted runs at these positions of a block, and adds their outcomes to its ledger.
 
-        Kernels that use no gradient, or that look for the boundary, depend on small differences between
-        scores, so they always get full precision. The others have their near misses run again at full
-        precision.
+        `work` must have `source` and `draws`. A few times a second, it yields the position before which all
+        the outcomes are there.
         """
-        tolerates_rounding = work.kernel.uses_gradient and not work.kernel.leaves_ball
-        precision = self._options.precision if tolerates_rounding else FULL
-        while first := next((job for job in jobs if not job.cancelled), None):
-            self._complete(work, precision, self._until_due(itertools.chain([first], jobs)), tick)
-            again, self._near_misses = self._near_misses, []
-            if again:
-                self._complete(work, FULL, iter(again), tick)
-
-    def _until_due(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        """Yields jobs until a near miss has waited long enough to be run again."""
-        waited = 0
-        while waited < _NEAR_MISS_WAIT * self.layout.lanes and (job := next(jobs, None)):
-            waited += bool(self._near_misses)
-            yield job
-
-    def _complete(self, work: Round, precision: str, jobs: Iterator[Job], tick: Tick) -> None:
-        """Runs all of `jobs` at one precision, with fewer lanes each time that memory runs out."""
-        while True:
-            first = list(itertools.islice(jobs, self.layout.lanes))
-            layout, jobs = self.layout.fitted(len(first)), itertools.chain(first, jobs)
+        start = positions.start
+        while start < positions.stop:
+            wanted = ledger.wanted(start)
+            if not (runs := wanted.before(positions.stop) - wanted.before(start)):
+                break
+            layout = self.layout.fitted(runs, max(ledger.block.pairs, len(ledger.block.runs.name)))
+            dealer = Dealer(ledger, range(start, positions.stop), layout.workers)
             with contextlib.suppress(_OutOfMemory):
-                return self._drive_all(work, precision, layout, jobs, tick)
+                yield from self._drive_all(work, precision, layout, dealer)
+                break
             # Outside the handler, so that its traceback no longer keeps the old pool alive.
-            jobs = itertools.chain(self._shrink(work), jobs)
+            self._shrink(work)
+            start = dealer.done
+            ledger.skip_known()
+        yield positions.stop
 
-    def _shrink(self, work: Round) -> list[Job]:
-        """Halves the lanes, and returns the jobs that they held."""
+    def _shrink(self, work: Round) -> None:
+        """Halves the lanes, and lets go of everything that was made for the old number."""
         if (smaller := self.layout.halved()) is None:
             raise InputError("the device runs out of memory on a single example of this model")
-        workers = itertools.chain.from_iterable(self._workers.values())
-        held = [job for worker in workers for job in worker.jobs if job]
         sources = filter(None, [work.source, *(source for _, source, _, _ in self._workers)])
         models = [model for source in sources for model in (source.model, source.gradient_model)]
         for model in filter(None, [self._state.gradients.original, *models]):
@@ -141,75 +127,81 @@ class Runner:
             f"memory ran out at a batch size of {self.layout.lanes:,}, so it was cut to {smaller.lanes:,}"
         )
         self._state.findings.append(Finding("memory", "note", message))
-        self.layout = smaller
-        return held
+        self.layout, self._inputs = smaller, None
 
-    def _drive_all(
-        self, work: Round, precision: str, layout: Layout, jobs: Iterator[Job], tick: Tick
-    ) -> None:
+    def _drive_all(self, work: Round, precision: str, layout: Layout, dealer: Dealer) -> Iterator[int]:
         assert work.source is not None
         assert work.draws is not None
-        controls = self._controls(work, precision, layout.per_device)
+        judge = Judge(work.kernel, self._threat, self._state, self._verifier, self._passes)
         with _on_lanes():
-            workers = self._prepare(work.kernel, work.source, precision, layout, controls)
+            workers = self._prepare(work, precision, layout, dealer, judge)
         cost = work.source.passes(work.draws, work.kernel.uses_gradient)
         self._stop.clear()
         with concurrent.futures.ThreadPoolExecutor(len(workers)) as executor:
             try:
-                futures = [
-                    executor.submit(self._drive, each, jobs, controls, cost, precision) for each in workers
-                ]
-                pending = set(futures)
+                pending = futures = {executor.submit(self._drive, worker, cost) for worker in workers}
                 while pending:
-                    tick()
+                    yield dealer.done
                     done, pending = concurrent.futures.wait(pending, _TICK_SECONDS, "FIRST_EXCEPTION")
                     if any(future.exception() for future in done):
                         break
             finally:
                 self._stop.set()
-        # Raise any other failure before a lack of memory, since that failure may have cut the jobs short.
+        if judge.misled:
+            self._note(REJECTED_BREAKS)
+        # Raise any other failure before a lack of memory, since a smaller pool would not mend it.
         for future in sorted(futures, key=lambda future: isinstance(future.exception(), _OutOfMemory)):
             future.result()
-        tick()
+
+    def _prepare(
+        self, work: Round, precision: str, layout: Layout, dealer: Dealer, judge: Judge
+    ) -> list[Worker]:
+        """Sends a block to the devices, and returns workers that are ready for it, with compiled programs."""
+        source, state, owner, block = (
+            work.source,
+            self._state,
+            self._state.gradients.original,
+            dealer.ledger.block,
+        )
+        assert source is not None
+        started = time.perf_counter()
+        other = source.gradient_model
+        gradient_model = None if other is None else self._frozen(other, layout, precision)
+        oracle = Oracle(source, self._frozen(source.model, layout, precision), gradient_model)
+        stepper = Stepper(work.kernel, oracle, state.classes, branches=layout.platform == "cpu")
+        pool = owner.cached(("pool", layout, stepper), lambda: Pool(stepper, layout))
+        weights = owner.cached(
+            ("weights", layout.devices, oracle), lambda: jax.device_put(oracle.weights, layout.replicated)
+        )
+        self.spent.compile_seconds += time.perf_counter() - started
+
+        self._inputs = self._inputs or ResidentInputs(state.data.inputs, layout, self._capacity)
+        rows = self._inputs.place(block, dealer.pairs())
+        table = task_table(block, rows, self._threat, state, layout.capacity)
+        controls = self._controls(work, precision, layout.per_device)
+        threat, controls, table = jax.device_put((self._threat, controls, table), layout.replicated)
+        arguments = Arguments(weights, threat, controls, self._inputs.array, table)
+
+        is_new = (key := (work.kernel, source, precision, layout)) not in self._workers
+        workers = self._workers.setdefault(key, [Worker(pool, layout) for _ in range(layout.workers)])
+        for worker in workers:
+            worker.begin(arguments, dealer, judge, self._reports_often)
+        if is_new:
+            started = time.perf_counter()
+            workers[0].compile()
+            self.spent.compile_seconds += time.perf_counter() - started
+        return workers
 
     def _controls(self, work: Round, precision: str, lanes: int) -> Controls:
-        options = self._options
-        # A return to the host costs as much as a few steps on an accelerator, or of a small model, so there
-        # stopped lanes wait longer. In a long series they wait only once, since lanes that start together
-        # also finish together.
-        patient = self.layout.platform != "cpu" or (work.series is not None and lanes >= _SMALL_MODEL_LANES)
+        # A return to the host costs as much as a few steps on an accelerator, so there lanes wait longer.
         return Controls(
             draws=np.int32(work.draws or 1),
             clearance=np.float32(PRECISIONS[precision].clearance),
-            pause=np.bool_(options.early_exit and not self._state.stochastic),
-            patience=np.int32(2 * lanes if patient else max(lanes // 4, 1)),
+            pause=np.bool_(self._options.early_exit and not self._state.stochastic),
+            offer_all=np.bool_(self._state.stochastic),
+            patience=np.int32(max(lanes // 4, 1) if self.layout.platform == "cpu" else 2 * lanes),
             refusal_unit=np.float32(self._state.gradients.refusal_unit),
         )
-
-    def _prepare(
-        self, kernel: Kernel[Any], source: GradientSource, precision: str, layout: Layout, controls: Controls
-    ) -> list[Worker]:
-        """Returns the workers for a kernel, source and precision, with their programs compiled."""
-        if (key := (kernel, source, precision, layout)) in self._workers:
-            return self._workers[key]
-        started = time.perf_counter()
-        state, owner = self._state, self._state.gradients.original
-        gradient_model = None
-        if source.gradient_model is not None:
-            gradient_model = self._frozen(source.gradient_model, layout, precision)
-        oracle = Oracle(source, self._frozen(source.model, layout, precision), gradient_model)
-        build = functools.partial(Pool, kernel, oracle, state.classes, layout)
-        pool = owner.cached(("pool", layout, kernel, oracle), build)
-        weights = owner.cached(("weights", layout.devices, oracle), lambda: pool.replicate(oracle.weights))
-        new_worker = functools.partial(Worker, pool, layout.pool_size, weights, self._threat, state)
-        workers = [new_worker() for _ in range(layout.workers)]
-        # With no jobs, these two calls only compile the two programs, in parallel and once for all workers.
-        with concurrent.futures.ThreadPoolExecutor(1) as executor:
-            refilled = executor.submit(new_worker().start, [])
-            workers[0].advance(controls)
-            refilled.result()
-        self.spent.compile_seconds += time.perf_counter() - started
-        return self._workers.setdefault(key, workers)
 
     def _frozen(self, model: Classifier, layout: Layout, precision: str) -> Frozen:
         """Returns the model rewritten for speed if that gives the model's own logits, or else as it is."""
@@ -226,49 +218,21 @@ class Runner:
         self._note(REWRITE_DIFFERS)
         return model.cached(("frozen", batch, shape), lambda: as_given(model.trace(batch, shape)))
 
-    def _drive(
-        self, worker: Worker, jobs: Iterator[Job], controls: Controls, cost: tuple[int, int], precision: str
-    ) -> None:
-        """Keeps one pool full until the jobs run out. `cost` is a query's forward and backward passes."""
-        made = np.zeros(len(worker.jobs), np.int64)
-        while not self._stop.is_set():
-            with self.lock:
-                slots = worker.take(jobs)
-            if not any(worker.jobs):
-                return
-            with _on_lanes():
-                if slots:
-                    worker.start(slots)
-                stats, lane_steps, seconds = worker.advance(controls)
-                outcomes = worker.collect(stats, self._verifier)
-            made[slots], held = 0, [slot for slot, job in enumerate(worker.jobs) if job]
-            queries, made = int(np.sum((np.asarray(stats.queries) - made)[held])), np.array(stats.queries)
-            with self.lock:
-                self.spent.forwards += lane_steps * cost[0]
-                self.spent.backwards += lane_steps * cost[1]
-                self.spent.idle += (lane_steps - queries) * sum(cost)
-                self.queries += queries
-                self.spent.rejected += int(worker.rejected.sum())
-                if worker.misled:
-                    self._note(REJECTED_BREAKS)
-                self.spent.stepping_seconds += seconds / self.layout.workers
-                for slot, outcome in outcomes.items():
-                    self._settle(worker.held(slot), outcome, precision)
-                    worker.jobs[slot] = None
+    def _drive(self, worker: Worker, cost: tuple[int, int]) -> None:
+        """Sends one pool on trips until the work runs out. `cost` is a query's forward and backward passes."""
+        with _on_lanes():
+            while not self._stop.is_set() and (effort := worker.trip()):
+                with self._lock:
+                    self.spent.forwards += effort.lane_steps * cost[0]
+                    self.spent.backwards += effort.lane_steps * cost[1]
+                    self.spent.idle += (effort.lane_steps - effort.queries) * sum(cost)
+                    self.spent.rejected += effort.rejected
+                    self.spent.stepping_seconds += effort.seconds / worker.layout.workers
+                    self.queries += effort.queries
 
     def _note(self, finding: Finding) -> None:
         if finding not in self._state.findings:
             self._state.findings.append(finding)
-
-    def _settle(self, job: Job, outcome: Outcome, precision: str) -> None:
-        state = self._state
-        if precision != FULL and not state.stochastic and not outcome.candidates:
-            reach = PRECISIONS[precision].near_miss * state.size[job.example]
-            suspicious = outcome.inconclusive_from < np.inf or outcome.bad_gradients or not outcome.had_signal
-            if outcome.margin > -reach or suspicious:
-                self._near_misses.append(job)
-                return
-        state.settle(job, outcome, self._passes())
 
 
 REWRITE_DIFFERS = Finding(

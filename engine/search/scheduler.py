@@ -1,37 +1,48 @@
-"""Turns an attack's rounds into jobs. Each is recalled from the journal, run here, or run on another host."""
+"""Cuts an attack's rounds into blocks. Their runs are recalled from the journal, or made on some host."""
 
+import contextlib
+import functools
 import itertools
-import math
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
 
 import numpy as np
 
-from jostle.engine.attacks.base import Round, Rounds, Summary
-from jostle.engine.search.entries import JournalEntry, Packed, pack
+from jostle.engine.attacks.base import Rounds, Summary
+from jostle.engine.attacks.outcomes import NO_OUTCOMES, Outcomes
+from jostle.engine.attacks.work import ItemTable, Restarts, Round
+from jostle.engine.core import tables
+from jostle.engine.optimise.precision import FULL
+from jostle.engine.search import cutting
+from jostle.engine.search.block import Block, Ledger
+from jostle.engine.search.entries import Packed, pack
+from jostle.engine.search.finishing import NearMisses
 from jostle.engine.search.hosts import HostError, Hosts
-from jostle.engine.search.journal import NOTHING_NEW, Journal
+from jostle.engine.search.journal import Journal, Series
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.options import SearchOptions
-from jostle.engine.search.runner import PassCounts, Runner, Tick
+from jostle.engine.search.runner import PassCounts, Runner
 from jostle.engine.search.saved_breaks import distrust_what_fails, improvements
-from jostle.engine.search.state import Job, SearchState
-from jostle.engine.threats import Threat
+from jostle.engine.search.state import SearchState
+from jostle.engine.threats import Ball, Threat
 from jostle.engine.verify.verifier import Verifier
 
-# Several hosts split a round into waves, and exchange outcomes after each. A wave has this many runs per
-# lane, so that lanes seldom wait for its last run.
-_WAVE_RUNS, _LEAST_WAVE_RUNS = 32, 2
-# A wave is made smaller if its inputs would exceed this size as a message.
-_WAVE_BYTES = 2**29
+Tick = Callable[[], None]
+Commit = Callable[[Outcomes, int], None]
+"""Takes a block's next outcomes, and the position before which all of its runs are now done."""
+# Several hosts split a block into waves, and exchange outcomes after each. The first wave has this many runs
+# per lane, and waves double for as long as they take less than this many seconds.
+_WAVE_RUNS, _WAVE_SECONDS = 32, 2.0
 
 
 class Scheduler:
-    """Runs rounds of work on one model, and records their outcomes in the `SearchState`.
+    """Runs rounds of work on one model, and commits their outcomes to the `SearchState`.
 
-    `earlier` is what the processes that wrote the `journal` spent.
+    `earlier` is what the processes that wrote the `journal` spent. `tick` is called a few times a second.
 
     Attributes:
-        runner: Runs the jobs of this host.
+        runner: Makes the runs of this host.
     """
 
     def __init__(
@@ -42,45 +53,28 @@ class Scheduler:
         layout: Layout,
         options: SearchOptions,
         hosts: Hosts,
+        tick: Tick,
         journal: Journal | None = None,
         earlier: PassCounts | None = None,
     ) -> None:
-        self.runner = Runner(threat, state, verifier, layout, options, self._passes)
-        self._earlier = earlier or PassCounts()
-        self._state, self._verifier, self._eot = state, verifier, options.eot
-        self._hosts, self._journal, self._others = hosts, journal, PassCounts()
-        state.recorder = journal.record if journal else None
-        lanes, pasts = zip(*hosts.gather([layout.lanes, bool(journal and journal.has_past)]), strict=True)
-        fitting = _WAVE_BYTES // (4 * math.prod(state.data.inputs.shape))
-        self._wave_size = max(min(_WAVE_RUNS * sum(lanes), fitting), _LEAST_WAVE_RUNS * sum(lanes))
-        self._replaying = any(pasts)
+        self.runner = Runner(threat, state, verifier, layout, options, self._passes, journal is not None)
+        self._state, self._verifier, self._eot, self._tick = state, verifier, options.eot, tick
+        self._hosts, self._journal = hosts, journal
+        self._earlier, self._others = earlier or PassCounts(), PassCounts()
+        # Near misses are finished by PGD, so only a ball can be searched at a reduced precision.
+        self._precision = options.precision if isinstance(threat, Ball) else FULL
+        finishes = self._precision != FULL and not state.stochastic
+        self._near_misses = NearMisses(state, self._precision) if finishes else None
+        own = [layout.lanes, layout.capacity, bool(journal and journal.has_past)]
+        lanes, capacities, pasts = zip(*hosts.gather(own), strict=True)
+        self._lanes, self._replaying = np.array(lanes), any(pasts)
+        self._capacity = min(capacities)
 
     @property
     def spent(self) -> PassCounts:
         """The cost of this process and the earlier ones, plus what the other hosts last reported."""
         parts = (self.runner.spent, self._earlier, self._others, PassCounts(forwards=self._verifier.forwards))
         return PassCounts(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
-
-    def run(self, rounds: Rounds, tick: Tick) -> Summary:
-        """Runs all the rounds of an attack, calling `tick` a few times a second, and returns its summary."""
-        rounds = iter(rounds)
-        while True:
-            try:
-                work = next(rounds)
-            except StopIteration as end:
-                return end.value or Summary()
-            self._run_round(work, tick)
-
-    def _run_round(self, work: Round, tick: Tick) -> None:
-        gradients = self._state.gradients
-        source = work.source or (gradients.default if work.kernel.uses_gradient else gradients.own)
-        work = work._replace(source=source, draws=source.draws(min(work.draws or self._eot, self._eot)))
-        jobs = self._jobs(work)
-        if self._hosts.count == 1:
-            self.runner.run(work, self._not_recalled(jobs), tick)
-            return
-        while wave := list(itertools.islice(jobs, self._wave_size)):
-            self._run_wave(work, wave, tick)
 
     def begin(self) -> None:
         """Verifies the journal's breaks again. If it cannot recall runs, its breaks are added at once."""
@@ -89,7 +83,22 @@ class Scheduler:
             distrust_what_fails(journal, self._verifier)
         self._add(journal.leftovers() if journal and not journal.code else ())
 
-    def finish(self, saved: Iterable[JournalEntry] = ()) -> None:
+    def run(self, rounds: Rounds) -> Summary:
+        """Runs all the rounds of an attack, and returns its summary."""
+        rounds = iter(rounds)
+        while True:
+            try:
+                work = next(rounds)
+            except StopIteration as end:
+                return end.value or Summary()
+            # Kernels that use no gradient, or that look for the boundary, depend on small differences between
+            # scores, so they always get full precision.
+            tolerates_rounding = work.kernel.uses_gradient and not work.kernel.leaves_ball
+            self._run_round(work, self._precision if tolerates_rounding else FULL)
+            if self._near_misses:
+                self._run_round(self._near_misses.round()._replace(source=work.source), FULL)
+
+    def finish(self, saved: Iterable[Outcomes] = ()) -> None:
         """Adds the breaks of the journal, and other `saved` ones, that this evaluation did not find itself.
 
         They come last, so that they do not change the course of the search.
@@ -98,12 +107,127 @@ class Scheduler:
         self._add(itertools.chain(journal.leftovers() if journal and journal.code else (), saved))
         self._synchronise(done=True)
 
-    def _add(self, entries: Iterable[JournalEntry]) -> None:
-        chunks = improvements(entries, self._state, self._verifier)
-        while received := list(itertools.chain(*self._exchange(next(chunks, [])))):
-            for _, job, outcome, passes in received:
-                self._state.issue(job)
-                self._state.settle(job, outcome, min(passes, self._passes()))
+    def _add(self, saved: Iterable[Outcomes]) -> None:
+        chunks = improvements(saved, self._state, self._verifier)
+        while (received := self._exchange(next(chunks, NO_OUTCOMES))).size:
+            self._state.adopt(received._replace(passes=np.minimum(received.passes, self._passes())))
+
+    def _run_round(self, work: Round, precision: str) -> None:
+        gradients = self._state.gradients
+        source = work.source or (gradients.default if work.kernel.uses_gradient else gradients.own)
+        work = work._replace(source=source, draws=source.draws(min(work.draws or self._eot, self._eot)))
+        if isinstance(work.items, Restarts):
+            self._run_restarts(work, precision, work.items)
+        elif isinstance(work.items, ItemTable):
+            self._run_table(work, precision, work.items)
+        else:
+            items = iter(work.items)
+            while some := list(itertools.islice(items, self._capacity)):
+                self._run_table(work, precision, ItemTable.of(some))
+
+    def _run_table(self, work: Round, precision: str, table: ItemTable) -> None:
+        journal = self._journal
+
+        def commit(
+            rows: np.ndarray, addresses: Any, recalled: np.ndarray, outcomes: Outcomes, _: int
+        ) -> None:
+            outcomes, kept = self._commit(outcomes, precision)
+            if journal:
+                record = (addresses[outcomes.position], outcomes, kept | bool(table.listener))
+                journal.record(*tables.take(record, ~np.isin(outcomes.position, recalled)))
+            if table.listener and outcomes.size:
+                table.listener(outcomes._replace(position=rows[outcomes.position]))
+
+        for rows, block in cutting.from_table(table, self._state, self._capacity):
+            ledger = self._ledger(block, precision)
+            addresses, recalled = journal.addresses(work, block) if journal else np.zeros(0), NO_OUTCOMES
+            if self._replaying:
+                recalled = self._exchange(journal.recall(addresses, ledger.block) if journal else NO_OUTCOMES)
+                ledger.add(recalled, self._state.cancels(recalled))
+                ledger.skip_known()
+            self._run_block(
+                work, precision, ledger, functools.partial(commit, rows, addresses, recalled.position)
+            )
+
+    def _run_restarts(self, work: Round, precision: str, restarts: Restarts) -> None:
+        restarts = restarts.only(self._state.are_unbroken(restarts.examples, restarts.eps))
+        series = Series(self._journal, work, restarts) if self._journal else None
+        done = np.zeros(len(restarts.examples), np.int64)
+        if self._replaying:
+            recalled = series.recall(self._capacity) if series else iter(())
+            while (outcomes := self._exchange(next(recalled, NO_OUTCOMES))).size:
+                self._commit(outcomes, precision)
+            done[:] = np.frombuffer(
+                b"".join(self._hosts.exchange(series.done().tobytes() if series else b"")), np.int64
+            )
+
+        def commit(pairs: np.ndarray, before: int, outcomes: Outcomes, end: int) -> None:
+            outcomes, kept = self._commit(outcomes, precision)
+            if series:
+                series.record(pairs, before, end, outcomes, kept)
+
+        for pairs, before, block in cutting.from_restarts(restarts, done, self._state, self._capacity):
+            self._run_block(
+                work, precision, self._ledger(block, precision), functools.partial(commit, pairs, before)
+            )
+
+    def _ledger(self, block: Block, precision: str) -> Ledger:
+        """Opens a block. At a reduced precision, it also asks for the best iterates of near misses."""
+        if self._near_misses and precision != FULL:
+            near = self._near_misses.keep_above(block.examples, block.eps)
+            np.minimum(block.keep_above, near, out=block.keep_above)
+        return Ledger(block, self._state.are_unbroken(block.examples, block.eps))
+
+    def _commit(self, outcomes: Outcomes, precision: str) -> tuple[Outcomes, np.ndarray]:
+        outcomes, kept = self._state.commit(outcomes)
+        if self._near_misses and precision != FULL:
+            self._near_misses.note(outcomes)
+        return outcomes, kept
+
+    def _run_block(self, work: Round, precision: str, ledger: Ledger, commit: Commit) -> None:
+        """Makes a block's runs, and commits them in order as they end."""
+        block, committed = ledger.block, 0
+        make = self._waves if self._hosts.count > 1 else self.runner.run
+        # Closing the generator stops its workers.
+        with contextlib.closing(make(work, precision, ledger, range(block.size))) as progress:
+            for end in progress:
+                if end > committed:
+                    commit(ledger.take(end), committed := end)
+                    ledger.cancel(~self._state.are_unbroken(block.examples, block.eps))
+                self._tick()
+
+    def _waves(self, work: Round, precision: str, ledger: Ledger, positions: range) -> Generator[int]:
+        """Deals each wave to the hosts in proportion to their lanes. Yields the position that is done."""
+        block, own, start, runs = (
+            ledger.block,
+            self._hosts.index,
+            positions.start,
+            _WAVE_RUNS * int(self._lanes.sum()),
+        )
+        while start < block.size:
+            # A host's breaks must cancel nothing in the ledger until every host knows of them.
+            wanted, started, local = ledger.wanted(start), time.perf_counter(), ledger.fork()
+            first, last = wanted.before(start), min(wanted.before(start) + runs, wanted.before(block.size))
+            shares = first + (last - first) * np.cumsum([0, *self._lanes]) // self._lanes.sum()
+            ends = [min(wanted.position(index), block.size) for index in shares.tolist()]
+            plan = hash((block.examples.sum().item(), *ends))
+            with contextlib.closing(
+                self.runner.run(work, precision, local, range(*ends[own : own + 2]))
+            ) as progress:
+                for _ in progress:
+                    # This way a lost host is noticed at once, however long the wave takes.
+                    self._synchronise(False, plan)
+                    yield start
+            while not self._synchronise(True, plan):
+                yield start
+            received = self._exchange(local.take(block.size))
+            ledger.add(received, self._state.cancels(received))
+            if (
+                max(self._hosts.gather(time.perf_counter() - started)) < _WAVE_SECONDS
+                and not received.found.any()
+            ):
+                runs *= 2
+            yield (start := ends[-1])
 
     def _synchronise(self, done: bool, plan: int = 0) -> bool:
         """Exchanges costs between hosts, checks their `plan`, and returns whether all are `done`."""
@@ -120,56 +244,9 @@ class Scheduler:
         parts = (self.runner.spent, self._earlier, self._others)
         return self._verifier.forwards + sum(spent.forwards + spent.backwards for spent in parts)
 
-    def _jobs(self, work: Round) -> Iterator[Job]:
-        kernel = work.kernel
-        wanted = (item for item in work.items if self._state.is_unbroken(item.example, item.eps))
-        addressed = self._journal.addresses(work, wanted) if self._journal else ((i, None) for i in wanted)
-        for item, address in addressed:
-            run, reach = item.run, np.inf if kernel.leaves_ball else item.eps
-            yield Job(
-                item.example, item.eps, reach, run.name, kernel.uses_gradient, run.restart, item, address
-            )
-
-    def _not_recalled(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        """Issues jobs lazily, and settles at once those whose outcome the journal knows."""
-        for job in jobs:
-            known = self._journal.recall(job) if self._journal and self._replaying else None
-            if known is None:
-                self._state.issue(job)
-                yield job
-            elif known[0] is not NOTHING_NEW:
-                self._state.issue(job)
-                self._state.settle(job, *known)
-
-    def _run_wave(self, work: Round, wave: list[Job], tick: Tick) -> None:
-        """Deals the jobs to the hosts in turn, so that shares are equal however few examples are left."""
-        hosts, journal = self._hosts, self._journal
-        tick()
-        for job in wave:
-            self._state.issue(job)
-        if self._replaying:
-            recalled = ((index, job, journal and journal.recall(job)) for index, job in enumerate(wave))
-            self._settle(wave, [JournalEntry(index, job, *known) for index, job, known in recalled if known])
-        unfinished = [index for index, job in enumerate(wave) if not job.cancelled and not job.outcome]
-        own = [(index, wave[index]) for index in unfinished[hosts.index :: hosts.count]]
-        plan = hash(tuple((wave[index].example, wave[index].eps) for index in unfinished))
-
-        def stay_in_touch() -> None:
-            # This way a lost host is noticed at once, however long the wave takes.
-            tick()
-            self._synchronise(False, plan)
-
-        self.runner.run(work, (job for _, job in own), stay_in_touch)
-        while not self._synchronise(True, plan):
-            tick()
-        ended = [(index, job, job.outcome) for index, job in own if not job.cancelled]
-        self._settle(wave, [JournalEntry(i, job, end, self._passes()) for i, job, end in ended if end])
-
-    def _settle(self, wave: list[Job], own: list[JournalEntry]) -> None:
-        """Sends the other hosts the outcomes of some of a wave's runs, and settles those of all hosts."""
-        for index, _, outcome, passes in itertools.chain(*self._exchange(own)):
-            if wave[index].outcome is None:
-                self._state.settle(wave[index], outcome, passes)
-
-    def _exchange(self, entries: list[JournalEntry]) -> list[Packed]:
-        return list(map(Packed.from_bytes, self._hosts.exchange(pack(entries))))
+    def _exchange(self, outcomes: Outcomes) -> Outcomes:
+        """Returns the outcomes of all the hosts."""
+        if self._hosts.count == 1:
+            return outcomes
+        messages = self._hosts.exchange(pack(outcomes.position, outcomes) if outcomes.size else b"")
+        return tables.join([NO_OUTCOMES, *(Packed.from_bytes(each).load() for each in messages if each)])

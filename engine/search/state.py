@@ -1,63 +1,39 @@
 """What is known about each example so far.
 
-Lanes finish in an order that depends on the hardware. `SearchState` commits each example's outcomes in the
-order in which the jobs were issued, and discards runs that a sequential search would have skipped. So it ends
-up the same for any number of lanes, threads or devices.
+Lanes finish in an order that depends on the hardware. `SearchState` is given their outcomes in the order in
+which the runs were issued, and discards those that a sequential search would have skipped. So it ends up the
+same for any number of lanes, threads or devices.
 """
 
-import collections
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jostle.engine.attacks.base import Item
-from jostle.engine.attacks.view import Candidate, Outcome
+from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.core import tables
 from jostle.engine.core.array_store import ArrayStore
 from jostle.engine.core.data import Dataset
+from jostle.engine.core.errors import InputError
 from jostle.engine.core.findings import Finding
 from jostle.engine.core.logits import ROUNDING, scales, sizes
 from jostle.engine.gradients.sources import GradientSources
+from jostle.engine.search.block import first_break
 from jostle.engine.threats import Criterion
 from jostle.engine.verify.verifier import Verdict
 
 
-@dataclasses.dataclass(eq=False)
-class Job:
-    """A run that has been issued, or one that an earlier process saved.
-
-    Attributes:
-        example: The example's position in the data.
-        eps: The run is cancelled once the example is broken within this radius.
-        reach: The largest radius that the run looks at.
-        attack: The run's name.
-        uses_gradient: Whether the run asks for gradients.
-        restart: The run's number.
-        item: What the attack asked for. A saved run has none.
-        address: Where the journal is to record the run, if anywhere.
-        cancelled: Whether another run's break has made it unnecessary.
-        outcome: How it ended, once it has.
-    """
+class _Found(NamedTuple):
+    """A run that has a candidate: some columns of `Outcomes`, and `SearchState.is_clear`."""
 
     example: int
     eps: float
-    reach: float
-    attack: str
-    uses_gradient: bool
-    restart: int = 0
-    item: Item | None = None
-    address: Any = None
-    cancelled: bool = False
-    outcome: Outcome | None = None
-
-    def is_broken_by(self, outcome: Outcome) -> bool:
-        return any(found.verdict.distance <= self.eps for found in outcome.candidates)
-
-    def wants_best_x(self, outcome: Outcome) -> bool:
-        """Whether this outcome must include the best iterate, because of `Item.keep_above`."""
-        wanted = self.item is not None and outcome.margin > self.item.keep_above
-        return wanted and not self.is_broken_by(outcome)
+    name: str
+    restart: int
+    passes: int
+    clear: bool
+    candidate: Candidate
 
 
 class SearchState:
@@ -80,7 +56,6 @@ class SearchState:
         broken_restart: The restart that made the break, or -1.
         attacks: The names of the runs that have been issued.
         store: The best inputs, keyed by (example, 0), or by (example, index of epsilon) if stochastic.
-        recorder: Called at each commit, with only those candidates that were kept or went to a listener.
     """
 
     def __init__(
@@ -89,7 +64,7 @@ class SearchState:
         criterion: Criterion,
         eps: Sequence[float],
         clean_logits: np.ndarray,
-        clean: Sequence[Verdict],
+        clean: Verdict,
         store: ArrayStore,
         gradients: GradientSources,
         seed: int,
@@ -103,9 +78,8 @@ class SearchState:
         self.classes: int = clean_logits.shape[1]
         self.unmasked_classes = max(int(np.any(clean_logits != -np.inf, axis=0).sum()), 2)
         self.targeted = criterion.targeted
-        finite = np.array([verdict.finite for verdict in clean])
         # A stochastic model is attacked even where it is mostly wrong, since its chance can fall further.
-        wrong = np.array([verdict.correct == 0 and not stochastic for verdict in clean])
+        finite, wrong = clean.finite, (clean.correct == 0) & (not stochastic)
         self._distance = np.where(finite & wrong, 0.0, np.inf)
         self.distance = _read_only(self._distance)
         self.inconclusive_from = np.where(finite, np.inf, 0.0)
@@ -114,23 +88,20 @@ class SearchState:
         self.broken_after = np.full(self.shape, -1, np.int64)
         self.queries = np.zeros(self.shape, np.int64)
         self.margin = np.full(self.shape, -np.inf)
-        self.prediction = np.array([[verdict.prediction] * len(eps) for verdict in clean], np.int32)
+        self.prediction = np.repeat(clean.prediction[:, None], len(eps), axis=1).astype(np.int32)
         self.broken_restart = np.full(self.shape, -1, np.int64)
         self.pose: np.ndarray | None = None
         self.attacks: list[str] = []
         self.bad_gradients = 0
-        self.recorder: Callable[[Job, Outcome, int], None] | None = None
         # For a stochastic model, the share of wrong draws and the margin of each stored input.
-        self._chosen = np.repeat([[(verdict.wrong, verdict.margin)] for verdict in clean], len(eps), axis=1)
-        # Work at or above this radius is cancelled. Unlike `distance`, it does not wait for earlier runs.
+        self._chosen = np.repeat(np.column_stack([clean.wrong, clean.margin])[:, None], len(eps), axis=1)
+        # Work at or above this radius is cancelled. It is the distance of the nearest break whose margin is
+        # more than a rounding error.
         self._ceiling = np.where(finite, self.distance, 0.0)
-        # The distance of the nearest break whose margin is more than a rounding error.
-        self._clear_distance = self.distance.copy()
+        self._rivals = np.zeros((len(data), 0), np.int32)
         self._tried_gradients = np.zeros(len(data), bool)
-        # The largest radius at which a run had any signal: without gradients in row 0, and with them in row
-        # 1.
+        # The largest radius at which a run had any signal. Row 0 is without gradients, and row 1 with them.
         self._signal_reach = np.zeros((2, len(data)))
-        self._pending: dict[int, collections.deque[Job]] = {}
 
     def unbroken(self, eps: float) -> np.ndarray:
         return np.flatnonzero(self._ceiling > eps)
@@ -163,86 +134,110 @@ class SearchState:
     def searched_radius(self) -> np.ndarray:
         return np.asarray(np.where(self._tried_gradients, self._signal_reach[1], self._signal_reach[0]))
 
-    def ranked_class(self, example: int, rank: int) -> int:
-        """Returns the wrong class with the given rank by clean logit, counting from 1."""
-        order = np.argsort(-self.clean_logits[example], kind="stable")
-        return int(order[order != self.data.labels[example]][rank - 1])
+    def are_unbroken(self, examples: np.ndarray, eps: np.ndarray) -> np.ndarray:
+        """Whether each pair of example and epsilon is still worth attacking."""
+        return np.asarray(self._ceiling[examples] > eps)
 
-    def issue(self, job: Job) -> None:
-        """Notes that `job` has been handed out, which fixes the order in which it will be committed."""
-        if job.attack not in self.attacks:
-            self.attacks.append(job.attack)
-        self._pending.setdefault(job.example, collections.deque()).append(job)
+    def rivals(self, examples: np.ndarray, count: int) -> np.ndarray:
+        """Returns each example's `count` wrong classes with the highest clean logits, highest first."""
+        if count >= self.classes:
+            raise InputError(f"a run has the rank {count}, but there are {self.classes - 1} wrong classes")
+        if count > self._rivals.shape[1]:
+            self._rivals = np.full((len(self.data), count), -1, np.int32)
+        if count and len(missing := examples[self._rivals[examples, 0] < 0]):
+            order = np.argsort(-self.clean_logits[missing], axis=1, kind="stable")
+            wrong = order[order != self.data.labels[missing, None]].reshape(len(missing), -1)
+            self._rivals[missing] = wrong[:, : self._rivals.shape[1]]
+        return self._rivals[examples, :count]
 
-    def settle(self, job: Job, outcome: Outcome, passes: int) -> None:
-        """Takes a job's outcome, and commits all that are due. `passes` is the evaluation's total so far."""
-        if job.cancelled:
-            return
-        job.outcome = outcome
-        queue = self._pending[job.example]
-        if not self.stochastic and job.is_broken_by(outcome) and self._is_clear(job, outcome):
-            self._cancel(job.example, job.eps, list(queue)[queue.index(job) + 1 :])
-        while queue and (queue[0].cancelled or queue[0].outcome is not None):
-            first = queue.popleft()
-            if not first.cancelled and first.outcome is not None:
-                self._commit(first, first.outcome, passes)
-        if not queue:
-            del self._pending[job.example]
+    def register(self, names: Iterable[str]) -> None:
+        """Adds to `attacks` the names of runs that are about to be made."""
+        self.attacks += [name for name in dict.fromkeys(names) if name not in self.attacks]
 
-    def _is_clear(self, job: Job, outcome: Outcome) -> bool:
-        """Whether a break's margin is more than rounding. A smaller one counts too, but cancels no work."""
-        lead = max(outcome.margin, *(found.verdict.margin for found in outcome.candidates))
-        return bool(self.stochastic or lead > ROUNDING * self.size[job.example])
+    def is_clear(self, outcomes: Outcomes) -> np.ndarray:
+        """Whether each run's candidate has a margin of more than rounding. Other breaks cancel no work."""
+        lead, found = outcomes.margin.copy(), outcomes.found
+        lead[found] = np.maximum(lead[found], [each.verdict.margin for each in outcomes.candidate[found]])
+        return np.asarray(found & (lead > ROUNDING * self.size[outcomes.example]))
 
-    def _cancel(self, example: int, radius: float, jobs: Sequence[Job]) -> None:
-        self._ceiling[example] = min(self._ceiling[example], radius)
-        for job in jobs:
-            job.cancelled |= job.eps >= radius
+    def cancels(self, outcomes: Outcomes) -> np.ndarray:
+        """Whether each run will make its example's later runs at its epsilon and above unnecessary."""
+        if self.stochastic:
+            return np.array([bool(each and each.verdict.wrong == 1) for each in outcomes.candidate], bool)
+        return np.asarray(outcomes.broke & self.is_clear(outcomes))
 
-    def _commit(self, job: Job, outcome: Outcome, passes: int) -> None:
-        example, gradient = job.example, int(job.uses_gradient)
-        self._tried_gradients[example] |= job.uses_gradient
-        if outcome.had_signal:
-            self._signal_reach[gradient, example] = max(self._signal_reach[gradient, example], job.reach)
-        self.inconclusive_from[example] = min(self.inconclusive_from[example], outcome.inconclusive_from)
-        self.bad_gradients += outcome.bad_gradients
-        listener = job.item.listener if job.item else None
-        if listener is not None:
-            listener(outcome)
-        level = int(np.searchsorted(self.eps, job.eps))
-        self.queries[example, level] += outcome.queries
-        self.margin[example, level:] = np.maximum(self.margin[example, level:], outcome.margin)
-        clear = bool(outcome.candidates) and self._is_clear(job, outcome)
-        kept = [found for found in outcome.candidates if self._keep(job, level, found, clear, passes)]
-        if self.recorder is not None:
-            self.recorder(job, outcome if listener else outcome._replace(candidates=kept), passes)
+    def commit(self, outcomes: Outcomes) -> tuple[Outcomes, np.ndarray]:
+        """Takes outcomes in order of position.
 
-    def _keep(self, job: Job, lowest: int, found: Candidate, clear: bool, passes: int) -> bool:
+        Returns:
+            Those that a sequential search would have had, and whether the candidate of each was kept.
+        """
+        wanted, kept = self.are_unbroken(outcomes.example, outcomes.eps), np.zeros(outcomes.size, bool)
+        rows, ceilings = np.flatnonzero(wanted & outcomes.found), []
+        for row, found in zip(rows.tolist(), self._found(tables.take(outcomes, rows)), strict=True):
+            if self._ceiling[found.example] > found.eps:
+                kept[row] = self._keep(found)
+            ceilings.append(self._ceiling[found.example])
+        if len(rows):
+            # A ceiling between two epsilons cancels the same runs as the larger of them.
+            radii = np.unique(outcomes.eps)
+            lowered = np.append(radii, np.inf)[np.searchsorted(radii, ceilings)]
+            breaks = (outcomes.example[rows], lowered, outcomes.position[rows])
+            wanted &= outcomes.position <= first_break(outcomes.example, outcomes.eps, *breaks)
+        if not wanted.all():
+            outcomes, kept = tables.take((outcomes, kept), wanted)
+        self._add_up(outcomes)
+        return outcomes, kept
+
+    def adopt(self, outcomes: Outcomes) -> None:
+        """Keeps whichever of these candidates improve on the search's own, even on broken examples."""
+        for found in self._found(outcomes):
+            self._keep(found)
+
+    def _add_up(self, outcomes: Outcomes) -> None:
+        examples, signal, gradient = outcomes.example, outcomes.had_signal, outcomes.uses_gradient
+        self._tried_gradients[examples[gradient]] = True
+        reached = gradient[signal] * len(self.data) + examples[signal]
+        np.maximum.at(self._signal_reach.reshape(-1), reached, outcomes.reach[signal])
+        np.minimum.at(self.inconclusive_from, examples, outcomes.inconclusive_from)
+        self.bad_gradients += int(outcomes.bad_gradients.sum())
+        levels = np.searchsorted(self.eps, outcomes.eps)
+        np.add.at(self.queries.reshape(-1), examples * len(self.eps) + levels, outcomes.queries)
+        for level in range(len(self.eps)):
+            np.maximum.at(self.margin[:, level], examples[levels <= level], outcomes.margin[levels <= level])
+
+    def _found(self, outcomes: Outcomes) -> Iterator[_Found]:
+        """Yields runs that all have a candidate, as plain Python values."""
+        self.register(outcomes.name)
+        about = (outcomes.example, outcomes.eps, outcomes.name, outcomes.restart, outcomes.passes)
+        columns = (*about, self.is_clear(outcomes), outcomes.candidate)
+        return map(_Found, *(column.tolist() for column in columns))
+
+    def _keep(self, found: _Found) -> bool:
         """Stores a candidate wherever it is the best so far. Returns whether it changed the state."""
-        example, (x_adv, verdict, _) = job.example, found
+        example, (x_adv, verdict, _) = found.example, found.candidate
+        nearest = self._distance[example]
         if not self.stochastic:
-            new, old = np.searchsorted(self.eps, [verdict.distance, self.distance[example]])
+            level, ceiling = bisect.bisect_left(self.eps, verdict.distance), self._ceiling[example]
             # A clear break replaces one that holds only by rounding, if it serves the same epsilons.
-            firmer = clear and verdict.distance <= job.eps < self._clear_distance[example] and new <= old
-            better = firmer or verdict.distance < self.distance[example]
+            firmer = found.clear and verdict.distance <= found.eps < ceiling
+            better = verdict.distance < nearest or (firmer and level <= bisect.bisect_left(self.eps, nearest))
             if better:
-                self.store.put((example, 0), x_adv)
-                self._describe(example, np.array(self.eps) >= verdict.distance, found)
-                self._record_break(job, verdict.distance, passes)
-            cancels = clear and verdict.distance < self._clear_distance[example]
-            if cancels:
-                self._clear_distance[example] = verdict.distance
-                self._cancel(example, verdict.distance, self._pending[example])
+                self.store.put((example, 0), x_adv.copy())
+                self._describe(example, slice(level, None), found.candidate)
+                self._record_break(found, verdict.distance)
+            if cancels := found.clear and verdict.distance < ceiling:
+                self._ceiling[example] = verdict.distance
             return bool(better or cancels)
-        score = (verdict.wrong, verdict.margin)
+        score, lowest = (verdict.wrong, verdict.margin), bisect.bisect_left(self.eps, found.eps)
         levels = [i for i in range(lowest, len(self.eps)) if score > tuple(self._chosen[example, i])]
         for level in levels:
             self._chosen[example, level] = score
-            self._describe(example, level, found)
-            self.store.put((example, level), x_adv)
+            self._describe(example, level, found.candidate)
+            self.store.put((example, level), x_adv.copy())
         if verdict.wrong == 1:
-            self._record_break(job, min(job.eps, self.distance[example]), passes)
-            self._cancel(example, job.eps, self._pending[example])
+            self._record_break(found, min(found.eps, nearest))
+            self._ceiling[example] = min(self._ceiling[example], found.eps)
         return bool(levels) or verdict.wrong == 1
 
     def _describe(self, example: int, levels: Any, found: Candidate) -> None:
@@ -252,12 +247,12 @@ class SearchState:
                 self.pose = np.full((*self.shape, len(found.pose)), np.nan, np.float32)
             self.pose[example, levels] = found.pose
 
-    def _record_break(self, job: Job, distance: float, passes: int) -> None:
-        example = job.example
-        fresh = (np.array(self.eps) >= distance) & (self.broken_by[example] < 0)
-        self.broken_by[example, fresh] = self.attacks.index(job.attack)
-        self.broken_after[example, fresh], self.broken_restart[example, fresh] = passes, job.restart
-        self._distance[example] = distance
+    def _record_break(self, found: _Found, distance: float) -> None:
+        for level in range(bisect.bisect_left(self.eps, distance), len(self.eps)):
+            if self.broken_by[cell := (found.example, level)] < 0:
+                self.broken_by[cell] = self.attacks.index(found.name)
+                self.broken_after[cell], self.broken_restart[cell] = found.passes, found.restart
+        self._distance[found.example] = distance
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

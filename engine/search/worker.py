@@ -1,205 +1,163 @@
-"""The host's side of one pool: which job each lane holds, and how a lane that stops becomes an outcome."""
+"""The host's side of one pool: it sends the pool on trips, and turns what the pool reports into outcomes."""
 
-import collections
 import math
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jostle.engine.attacks.kernel import MAX_KNOBS, Task
-from jostle.engine.attacks.view import Candidate, Outcome
-from jostle.engine.core.losses import ClassPair
-from jostle.engine.core.random import derive_key
-from jostle.engine.search.pool import Controls, LaneStats, Pool
-from jostle.engine.search.state import Job, SearchState
+from jostle.engine.attacks.outcomes import Outcomes
+from jostle.engine.core import tables
+from jostle.engine.search.block import MAX_POSITIONS, Block
+from jostle.engine.search.dealer import Dealer
+from jostle.engine.search.held import HeldLanes, Judge
+from jostle.engine.search.lanes import Controls
+from jostle.engine.search.layout import Layout
+from jostle.engine.search.pool import Counts, Pool, PoolState, Queue, Tally, Trip
+from jostle.engine.search.tasks import TaskTable
 from jostle.engine.threats import Threat
-from jostle.engine.verify.verifier import Verifier
 
-# The device returns to the host after at most this many steps or seconds, which is how long an interrupt or a
-# cancellation can wait. On a CPU each call maps its scratch memory again, which for a large model costs a
+# A trip is planned to last as long as the block has so far, within these limits. That is how long an interrupt
+# or a cancellation can wait. On a CPU each trip maps its scratch memory again, which for a large model costs a
 # good part of a step.
-_FIRST_STEPS, _MAX_STEPS, _TRIP_SECONDS = 4, 128, 5.0
-# A margin this large, in logits of a typical size, cannot be explained by rounding.
-_CLEAR_MARGIN = 0.5
+_TRIP_SECONDS = (0.05, 5.0)
+# It may overrun by this factor to finish the runs that it was dealt.
+_OVERRUN = 1.5
+_FIRST_STEPS = 4
+
+
+class Arguments(NamedTuple):
+    """The arguments of `Pool.advance` that stay the same throughout a block. They are on the devices."""
+
+    weights: list[Any]
+    threat: Threat
+    controls: Controls
+    inputs: jax.Array
+    table: TaskTable
+
+
+class Effort(NamedTuple):
+    """What one trip cost: the steps of all the lanes, those of the running ones, and the time."""
+
+    lane_steps: int
+    queries: int
+    seconds: float
+    rejected: int
 
 
 class Worker:
-    """Feeds one pool of lanes and collects from it. Only one thread uses it.
+    """Drives one pool of lanes. Only one thread uses it."""
 
-    Attributes:
-        jobs: The job in each lane, or None where a lane is free.
-        rejected: Whether the verifier rejected each lane's last candidate.
-        misled: Whether the verifier has rejected a candidate that the search took for a clear break.
+    def __init__(self, pool: Pool, layout: Layout) -> None:
+        self.layout, self._pool = layout, pool
+        self._state: PoolState | None = None
+        self._steps_per_second = _FIRST_STEPS / _OVERRUN / _TRIP_SECONDS[0]
+        # For each field of the queue, what was last sent and its copy on the devices.
+        self._sent: dict[str, tuple[np.ndarray, jax.Array]] = {}
+
+    def begin(self, arguments: Arguments, dealer: Dealer, judge: Judge, reports_often: bool) -> None:
+        """Takes on a block. Unless it `reports_often`, it reads the tally only for a break or at the end."""
+        self._arguments, self._dealer, self._judge, self._reports_often = (
+            arguments,
+            dealer,
+            judge,
+            reports_often,
+        )
+        self._started, devices = time.perf_counter(), len(self.layout.devices)
+        self._ranges, self._busy = [range(0)] * devices, np.zeros(devices, int)
+        self._resume, self._reported, self._is_new = np.zeros(self.layout.pool_size, bool), True, True
+
+    def compile(self) -> None:
+        """Makes a trip with no work."""
+        self._advance(0)
+
+    def trip(self) -> Effort | None:
+        """Asks for work if need be, makes a trip and reports it. Returns None once nothing is left to do."""
+        layout, dealer = self.layout, self._dealer
+        steps = self._steps_per_second * np.clip(time.perf_counter() - self._started, *_TRIP_SECONDS)
+        hungry = [
+            i for i, dealt in enumerate(self._ranges) if not dealt and self._busy[i] < layout.per_device
+        ]
+        if hungry and dealer.has_more:
+            runs = int(steps / dealer.ledger.block.runs.queries.mean()) * layout.per_device
+            dealt = dealer.deal(self, (layout.per_device - self._busy[hungry]).tolist(), runs)
+            for device, positions in zip(hungry, dealt, strict=True):
+                self._ranges[device] = positions
+        if not any(self._ranges) and not self._busy.any():
+            self._report(MAX_POSITIONS)
+            return None
+        started = time.perf_counter()
+        trips = self._advance(min(math.ceil(_OVERRUN * steps), MAX_POSITIONS // layout.per_device))
+        seconds, self._reported = time.perf_counter() - started, False
+        if trips.steps.any():
+            self._steps_per_second = trips.steps.max() / seconds
+        rejected, unfinished = (
+            0,
+            min(trips.first.min(), *(dealt.start for dealt in self._ranges if dealt), MAX_POSITIONS),
+        )
+        self._resume = np.zeros_like(self._resume)
+        if trips.held.any():
+            assert self._state is not None
+            held = HeldLanes(self._state, self._pool.stepper.kernel, layout)
+            resumed, rejected = self._judge.settle(held, dealer.ledger)
+            self._resume[held.slots[resumed]] = True
+            unfinished = held.positions[resumed].min(initial=unfinished)
+        self._busy = trips.running + self._resume.reshape(len(layout.devices), -1).sum(axis=1)
+        if self._reports_often or trips.held.any():
+            self._report(int(unfinished))
+        return Effort(int(trips.steps.sum()) * layout.per_device, int(trips.queries.sum()), seconds, rejected)
+
+    def _advance(self, max_steps: int) -> Trip:
+        """Runs the pool on what is left of each device's range. Returns arrays with a row per device."""
+        ledger, layout, arguments = self._dealer.ledger, self.layout, self._arguments
+        live, limit = np.zeros((2, len(layout.devices), layout.capacity), np.int32)
+        limit[:, : ledger.block.pairs] = ledger.limit
+        numberings, counts = [ledger.wanted(dealt.start) for dealt in self._ranges], []
+        for row, wanted, dealt in zip(live, numberings, self._ranges, strict=True):
+            row[: len(wanted.live)] = wanted.live
+            ends = (wanted.before(dealt.start), wanted.before(dealt.stop))
+            flags = (self._dealer.has_more, self._reported, self._is_new)
+            counts.append(Counts(len(wanted.live), *ends, *flags, max_steps))
+        queue = Queue(live.ravel(), limit.ravel(), self._resume, np.array(counts, np.int32).ravel())
+        state = self._state or self._pool.empty(arguments.threat, arguments.inputs, arguments.table)
+        self._state, trips = self._pool.advance(
+            *arguments, state, Queue(*map(self._send, Queue._fields, queue))
+        )
+        self._is_new = False
+        trip = Trip(*jax.device_get(trips).T.astype(np.int64))
+        self._ranges = [
+            range(wanted.position(index), dealt.stop)
+            for wanted, index, dealt in zip(numberings, trip.next.tolist(), self._ranges, strict=True)
+        ]
+        return trip
+
+    def _send(self, name: str, array: np.ndarray) -> jax.Array:
+        """Splits an array over the devices, unless they have it already."""
+        if name not in self._sent or not np.array_equal(self._sent[name][0], array):
+            self._sent[name] = (array, jax.device_put(array, self.layout.split))
+        return self._sent[name][1]
+
+    def _report(self, unfinished: int) -> None:
+        """Moves the tally to the ledger, which then has every run of this worker before `unfinished`."""
+        if not self._reported:
+            assert self._state is not None
+            ledger, self._reported = self._dealer.ledger, True
+            tally = jax.device_get(self._state.tally._replace(best=None))
+            outcomes = self._judge.completed(_from_tally(tally, ledger.block, self.layout.capacity))
+            ledger.add(outcomes, np.zeros(outcomes.size, bool))
+        self._dealer.report(self, unfinished)
+
+
+def _from_tally(tally: Tally, block: Block, capacity: int) -> Outcomes:
+    """Returns a row for each pair that has had runs on a device, at the position of the pair's first run.
+
+    A signal that came only in a later run gets a row at that run's position, since it must not count if that
+    run is cancelled.
     """
-
-    def __init__(self, pool: Pool, size: int, weights: list[Any], threat: Threat, state: SearchState) -> None:
-        self._pool, self._threat, self._state, self._weights = pool, threat, state, weights
-        self.jobs: list[Job | None] = [None] * size
-        self.rejected, self.misled = np.zeros(size, bool), False
-        self._max_steps = _FIRST_STEPS
-        self._device_threat = pool.replicate(threat)
-        self._new = blank_tasks(size, state.data.inputs.shape)
-        self._tasks, self._lanes = pool.empty(threat, self._new)
-
-    def held(self, slot: int) -> Job:
-        job = self.jobs[slot]
-        assert job is not None
-        return job
-
-    def take(self, jobs: Iterator[Job]) -> list[int]:
-        """Gives the next jobs to the lanes that are free or cancelled, and returns those lanes."""
-        slots = []
-        for slot, job in enumerate(self.jobs):
-            if job is None or job.cancelled:
-                self.jobs[slot] = next((each for each in jobs if not each.cancelled), None)
-                if self.jobs[slot] is not None:
-                    slots.append(slot)
-        return slots
-
-    def start(self, slots: Sequence[int]) -> None:
-        """Starts the run of the job in each of these lanes."""
-        items: list[Any] = [self.held(slot).item for slot in slots]
-        state, data = self._state, self._state.data
-        new: Any = self._new
-        for slot, (example, eps, run, *_) in zip(slots, items, strict=True):
-            target, source = self._threat.criterion.classes(data.goal_classes[example])
-            loss_target = state.ranked_class(example, run.rank) if run.rank else target
-            new.goal.target[slot], new.loss_classes.target[slot] = target, loss_target
-            new.goal.source[slot] = new.loss_classes.source[slot] = source
-            example_id = int(data.ids[example])
-            new.key[slot] = derive_key(state.seed, example_id, run.name, eps, int(loss_target), run.restart)
-            new.eps[slot] = self._threat.search_radius(eps)
-            new.queries[slot] = run.queries
-            new.knobs[slot, : len(run.knobs)] = run.knobs
-        chosen = np.zeros(len(self.jobs), bool)
-        if items:
-            examples = np.array([item.example for item in items])
-            chosen[slots], self.rejected[slots] = True, False
-            new.x[slots] = new.start[slots] = data.inputs.read(examples)
-            new.scale[slots] = state.scale[examples]
-        for slot, item in zip(slots, items, strict=True):
-            if item.start is not None:
-                new.start[slot] = item.start
-        new, chosen = self._pool.split((new, chosen))
-        self._tasks, self._lanes = self._pool.refill(
-            self._device_threat, self._tasks, self._lanes, new, chosen
-        )
-
-    def advance(self, controls: Controls) -> tuple[LaneStats, int, float]:
-        """Steps the lanes that hold a job. Returns their stats, the steps of all lanes, and the seconds."""
-        running, started = np.array([job is not None for job in self.jobs]), time.perf_counter()
-        controls = controls._replace(max_steps=np.int32(self._max_steps))
-        per_lane = (self._tasks, self._lanes, *self._pool.split((running, self.rejected)))
-        self._lanes, steps = self._pool.advance(self._weights, self._device_threat, controls, *per_lane)
-        self.rejected = np.zeros_like(running)
-        # These must be copies, since the next call reuses the buffers.
-        stats, steps = jax.tree.map(np.array, jax.device_get((self._lanes.stats, steps)))
-        seconds = time.perf_counter() - started
-        if steps.any():
-            self._max_steps = min(math.ceil(steps.max() * _TRIP_SECONDS / seconds), _MAX_STEPS)
-        return stats, int(steps.sum()) * len(running) // len(steps), seconds
-
-    def collect(self, stats: LaneStats, verifier: Verifier) -> dict[int, Outcome]:
-        """Verifies the candidates of the lanes that have stopped, and returns the outcomes by lane.
-
-        A lane whose candidate is rejected has no outcome yet, and carries on if it has queries left.
-        """
-        stopped = [i for i, job in enumerate(self.jobs) if job and not job.cancelled and not stats.running[i]]
-        offering = [slot for slot in stopped if self._state.stochastic or stats.promising[slot]]
-        candidates, outcomes = self._candidates(offering, verifier) if offering else {}, {}
-        for slot in stopped:
-            outcome = self._outcome(slot, stats, candidates.get(slot, []))
-            if stats.finished[slot] or self.held(slot).is_broken_by(outcome):
-                outcomes[slot] = outcome
-        if wanted := [slot for slot, outcome in outcomes.items() if self.held(slot).wants_best_x(outcome)]:
-            for slot, x in zip(wanted, _rows(wanted, self._lanes.best_x), strict=True):
-                outcomes[slot] = outcomes[slot]._replace(best_x=x.copy())
-        return outcomes
-
-    def _outcome(self, slot: int, stats: LaneStats, offered: list[Candidate]) -> Outcome:
-        job = self.held(slot)
-        allowed = [found for found in offered if found.verdict.finite and found.verdict.distance < np.inf]
-        allowed = [found for found in allowed if found.verdict.distance <= job.reach]
-        accepted = [found for found in allowed if self._state.stochastic or found.verdict.wrong]
-        self.rejected[slot] = bool(offered) and not accepted
-        # A NaN from the true model, or a candidate outside the threat set, makes the example inconclusive.
-        inconclusive_from = float(stats.inconclusive_from[slot]) if len(allowed) == len(offered) else job.eps
-        if inconclusive_from == self._threat.search_radius(job.eps):
-            inconclusive_from = job.eps  # The search's radius is rounded to float32, perhaps upwards.
-        if allowed and not accepted:
-            self.misled |= bool(stats.score[slot] > _CLEAR_MARGIN * self._state.scale[job.example])
-            if self._pool.kernel.leaves_ball:
-                # So does a nearest break that was only a tie, since the run's other breaks were not kept.
-                inconclusive_from = min(inconclusive_from, allowed[0].verdict.distance)
-        return Outcome(
-            accepted,
-            queries=int(stats.queries[slot]),
-            margin=float(stats.margin[slot]),
-            had_signal=bool(stats.had_signal[slot]),
-            inconclusive_from=inconclusive_from,
-            bad_gradients=int(stats.bad_gradients[slot]),
-            slope=float(stats.slope[slot]),
-        )
-
-    def _candidates(self, slots: list[int], verifier: Verifier) -> dict[int, list[Candidate]]:
-        """Returns the best iterate of each of these lanes with the verifier's verdict on it."""
-        state, lanes, kernel = self._state, self._lanes, self._pool.kernel
-        inputs, poses = [lanes.best_x], [lanes.best_pose]
-        if state.stochastic:
-            # The best iterate may only have been lucky in its draws, so the last one competes with it.
-            inputs, poses = [*inputs, lanes.state.x], [*poses, kernel.pose(lanes.state)]
-        x_adv, pose = _rows(slots, *inputs), None if lanes.best_pose is None else _rows(slots, *poses)
-        slots = slots * len(inputs)
-        examples = np.array([self.held(slot).example for slot in slots])
-        # The threat may round an input into its set in several ways. A kernel that leaves the ball offers its
-        # nearest break as it is, however far away.
-        forms = [x_adv]
-        if not kernel.leaves_ball:
-            radii = np.array([self.held(slot).eps for slot in slots])
-            forms = self._threat.candidates(state.data.inputs.read(examples), x_adv, radii)
-        if state.stochastic:
-            # Each form would cost many draws, and the last can help only where the model rounds its input.
-            forms = forms[-1:] if state.gradients.masking_ops else forms[:1]
-        x_adv = forms[0]
-        verdicts = verifier.judge_candidates(examples, x_adv, pose)
-        for form in forms[1:]:
-            rows = [i for i, each in enumerate(verdicts) if not each.wrong and np.any(form[i] != x_adv[i])]
-            if rows:
-                x_adv[rows] = form[rows]
-                for row, verdict in zip(
-                    rows, verifier.judge_candidates(examples[rows], form[rows]), strict=True
-                ):
-                    verdicts[row] = verdict
-        candidates = collections.defaultdict(list)
-        for row, slot in enumerate(slots):
-            candidates[slot].append(
-                Candidate(x_adv[row].copy(), verdicts[row], None if pose is None else pose[row])
-            )
-        return candidates
-
-
-def _rows(slots: list[int], *arrays: Any) -> np.ndarray:
-    """Copies the rows of these lanes from each array on the device, one array after another."""
-    return np.concatenate([np.array(array)[slots] for array in arrays])
-
-
-def blank_tasks(size: int, shape: tuple[int, ...]) -> Task:
-    """Returns host arrays for `size` tasks on examples of `shape`."""
-
-    def zeros(dtype: type, *dimensions: int) -> Any:
-        return np.zeros((size, *dimensions), dtype)
-
-    return Task(
-        x=zeros(np.float32, *shape),
-        start=zeros(np.float32, *shape),
-        goal=ClassPair(zeros(np.int32), zeros(np.int32)),
-        loss_classes=ClassPair(zeros(np.int32), zeros(np.int32)),
-        eps=zeros(np.float32),
-        key=zeros(np.uint32, 2),
-        scale=zeros(np.float32),
-        queries=zeros(np.int32),
-        knobs=zeros(np.float32, MAX_KNOBS),
-    )
+    rows = np.flatnonzero(tally.queries)
+    figures, pairs = tables.take(tally, rows)._asdict(), rows % capacity
+    signal_from, _ = figures.pop("signal_from"), figures.pop("best")
+    totals = block.describe(pairs, had_signal=signal_from == pairs, **figures)
+    later = signal_from[(pairs < signal_from) & (signal_from < MAX_POSITIONS)]
+    return tables.join([totals, block.describe(later, had_signal=True)]) if len(later) else totals

@@ -3,27 +3,38 @@
 A break is a verified adversarial example.
 """
 
+import itertools
 from collections.abc import Iterator
 
-from jostle.engine.attacks.view import Candidate
+import numpy as np
+
+from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.core import tables
 from jostle.engine.results.result import Result
-from jostle.engine.search.entries import JournalEntry
-from jostle.engine.search.journal import NOTHING_NEW
-from jostle.engine.search.state import Job
 from jostle.engine.verify.verifier import Verdict
 
+_UNVERIFIED = Verdict(np.inf, False, 0, 0, 0)
+# The inputs are read this many at a time.
+_CHUNK = 256
 
-def entries(result: Result) -> Iterator[JournalEntry]:
-    """Yields a journal entry per stored adversarial input. Only the distance in its verdict is meaningful."""
-    verdicts, last = result.verdicts, len(result.eps) - 1
-    for example, slot in result.store:
-        level = slot if result.stochastic else last
-        eps, distance = result.eps[level], float(verdicts.distance[example])
-        pose = None if verdicts.pose is None else verdicts.pose[example, level]
-        found = Candidate(result.store.take([(example, slot)])[0], Verdict(distance, False, 0, 0, 0), pose)
-        # A minimum-norm attack also stores breaks beyond the largest radius, for which `broken_by` is -1.
-        attack = result.attacks[max(verdicts.broken_by[example, level], 0)]
-        passes = int(verdicts.broken_after[example, level])
-        job = Job(example, eps, max(eps, distance), attack, False)
-        outcome = NOTHING_NEW._replace(candidates=[found])
-        yield JournalEntry(0, job, outcome, passes if passes >= 0 else result.cost.passes)
+
+def outcomes(result: Result) -> Iterator[Outcomes]:
+    """Yields a row per stored adversarial input. Its candidate has no verdict yet."""
+    verdicts, keys, radii = result.verdicts, iter(result.store), np.array(result.eps)
+    while chunk := list(itertools.islice(keys, _CHUNK)):
+        examples, slots = np.array(chunk).T
+        cells = (examples, slots if result.stochastic else np.full_like(slots, len(radii) - 1))
+        poses = [None] * len(chunk) if verdicts.pose is None else verdicts.pose[cells]
+        found = map(Candidate, result.store.take(chunk), itertools.repeat(_UNVERIFIED), poses)
+        eps, distance, passes = radii[cells[1]], verdicts.distance[examples], verdicts.broken_after[cells]
+        yield Outcomes.of(
+            len(chunk),
+            example=examples,
+            eps=eps,
+            reach=np.maximum(eps, distance),
+            # A minimum-norm attack also stores breaks beyond the largest radius, where `broken_by` is -1.
+            name=tables.objects(result.attacks)[np.maximum(verdicts.broken_by[cells], 0)],
+            passes=np.where(passes >= 0, passes, result.cost.passes),
+            distance=distance,
+            candidate=tables.objects(found),
+        )

@@ -14,7 +14,6 @@ import re
 import secrets
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -106,22 +105,20 @@ class Checkpointer:
         """Whether enough time has passed, or enough has been found, to save again."""
         return time.perf_counter() >= self._due or self.journal.unsaved_bytes >= CHUNK_BYTES
 
-    def save(self, spent: PassCounts, lock: contextlib.AbstractContextManager[Any]) -> None:
-        """Writes the journal's new entries and its tallies. The search changes them only under `lock`."""
+    def save(self, spent: PassCounts) -> None:
+        """Writes the journal's new entries and its tallies."""
         if self._failed:
             # The segment that was lost may hold a break, so no later tally may count its run as done.
             return
         started, self._failed = time.perf_counter(), True
-        with lock:
-            entries = self.journal.take()
-            tallies = {name: rows.copy() for name, rows in self.journal.tallies.items()}
+        addresses, outcomes = self.journal.take()
         self._folder.mkdir(exist_ok=True)
-        if entries:
+        if outcomes.size:
             path = self._folder / f"runs-{secrets.token_hex(8)}.safetensors"
-            write_atomically(path, pack(entries, PROGRESS_SEGMENT.metadata({})))
+            write_atomically(path, pack(addresses, outcomes, PROGRESS_SEGMENT.metadata({})))
             self._checksums[path.name] = checksum(path)
         self.spent = spent
-        self._write_state(self._name, tallies, finished=False)
+        self._write_state(self._name, self.journal.tallies, finished=False)
         self._location.publish(PROGRESS)
         self._failed, now = False, time.perf_counter()
         usual = np.clip(_SHARE * (now - self._started), _LEAST_SECONDS, _MOST_SECONDS)
@@ -179,6 +176,7 @@ def _open_segment(path: Path, data: Settings) -> Packed:
     return segment
 
 
-def _read_inputs(path: Path, start: int, stop: int) -> np.ndarray:
+def _read_inputs(path: Path, rows: np.ndarray) -> list[np.ndarray]:
     with safetensors.safe_open(path, "np") as file:
-        return np.array(file.get_slice("inputs")[start:stop])
+        inputs = file.get_slice("inputs")
+        return [inputs[row : row + 1][0] for row in rows.tolist()]

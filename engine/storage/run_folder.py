@@ -12,13 +12,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from jostle.engine.attacks.outcomes import Outcomes
 from jostle.engine.core.array_store import ArrayStore
 from jostle.engine.core.errors import EvaluationWarning, InputError
 from jostle.engine.core.files import locked, require_lockable
 from jostle.engine.core.owned_files import OwnedFiles
 from jostle.engine.results import settings as rules
 from jostle.engine.results.result import Result
-from jostle.engine.search.entries import JournalEntry
 from jostle.engine.search.runner import PassCounts
 from jostle.engine.storage import array_folder, breaks, result_io
 from jostle.engine.storage.checkpoint import Checkpointer, State, read_state
@@ -41,7 +41,7 @@ class RunFolder:
         self.location = locate(out, progress=True)
         self.path, self._settings, self._built_in = self.location.folder, settings, built_in
         self.checkpointer: Checkpointer | None = None
-        self.breaks: Iterable[JournalEntry] = ()
+        self.breaks: Iterable[Outcomes] = ()
         self._saved = False
 
     def finished_result(self) -> Result | None:
@@ -76,7 +76,7 @@ class RunFolder:
             if name and self._built_in and not rules.has_custom_parts(self._settings):
                 earlier = earlier or self._empty_progress(saved)
                 self.checkpointer = Checkpointer(self.location, name, self._settings, earlier, started)
-            self.breaks = breaks.entries(saved) if saved else ()
+            self.breaks = breaks.outcomes(saved) if saved else ()
             with array_folder.new(self.path) as self._arrays:
                 try:
                     yield

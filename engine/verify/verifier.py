@@ -7,7 +7,7 @@ attack, or in a rewrite of the model for speed, cannot produce a false break.
 import concurrent.futures
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -28,7 +28,7 @@ _SELECTION_DRAWS = 50
 
 
 class Verdict(NamedTuple):
-    """What the verifier found for one input.
+    """What the verifier found: numbers for one input, or arrays with one row for each of several.
 
     Attributes:
         distance: The distance from the clean input, in float64. It is infinite if the input is not finite,
@@ -42,13 +42,23 @@ class Verdict(NamedTuple):
         prediction: The class with the highest mean logit.
     """
 
-    distance: float
-    finite: bool
-    wrong: float
-    correct: float
-    margin: float
-    refused: float = 0.0
-    prediction: int = -1
+    distance: Any
+    finite: Any
+    wrong: Any
+    correct: Any
+    margin: Any
+    refused: Any = 0.0
+    prediction: Any = -1
+
+    @classmethod
+    def from_matrix(cls, matrix: np.ndarray) -> "Verdict":
+        """Undoes `np.column_stack(verdicts)`."""
+        verdicts = cls(*matrix.T)
+        return verdicts._replace(finite=verdicts.finite > 0, prediction=verdicts.prediction.astype(int))
+
+    def rows(self) -> Iterator["Verdict"]:
+        """Yields the verdict on each input."""
+        return map(Verdict, *(column.tolist() for column in self))
 
 
 class Scores(NamedTuple):
@@ -133,6 +143,8 @@ class Verifier:
 
     def keys(self, examples: Sequence[int] | np.ndarray, purpose: str) -> np.ndarray:
         """Returns each example's key data for a named purpose. Different purposes get independent draws."""
+        if not self._model.stochastic:
+            return np.zeros((len(examples), 2), np.uint32)
         return np.stack([derive_key(self._seed, int(self._data.ids[i]), purpose) for i in examples])
 
     def judge(
@@ -142,17 +154,17 @@ class Verifier:
         purpose: str = "",
         draws: int = 1,
         poses: np.ndarray | None = None,
-    ) -> list[Verdict]:
+    ) -> Verdict:
         """Judges one input for each of `examples`, which are positions in the data."""
         return self.verdicts(examples, x_adv, self.scores(x_adv, self.keys(examples, purpose), draws), poses)
 
-    def judge_candidates(self, examples: np.ndarray, x_adv: np.ndarray, poses: Any = None) -> list[Verdict]:
+    def judge_candidates(self, examples: np.ndarray, x_adv: np.ndarray, poses: Any = None) -> Verdict:
         """Judges inputs that a search has found, on the draws that all of an example's candidates share."""
         return self.judge(examples, x_adv, "select", self.selection_draws, poses)
 
     def verdicts(
         self, examples: np.ndarray, x_adv: np.ndarray, scores: Scores, poses: np.ndarray | None = None
-    ) -> list[Verdict]:
+    ) -> Verdict:
         """Judges inputs whose `scores` are already known."""
         logits, refusal = scores
         # Minus infinity is how a model rules a class out, so only the leading logit has to be finite.
@@ -166,7 +178,7 @@ class Verifier:
             # An input that misses the target may still be misclassified.
             right &= logits.argmax(axis=2) == self._data.labels[examples, None]
         accepted = refusal <= 0
-        columns = (
+        return Verdict(
             measure(self._threat, self._data.inputs.read(examples), x_adv, poses),
             finite,
             finite * np.mean(accepted & met, axis=1),
@@ -175,7 +187,6 @@ class Verifier:
             1 - accepted.mean(axis=1),
             logits.mean(axis=1).argmax(axis=1),
         )
-        return list(map(Verdict, *(column.tolist() for column in columns)))
 
 
 def _draw_keys(key_data: Any, draw: Any) -> Array:

@@ -16,8 +16,8 @@ from jostle.engine.core.losses import LOSSES
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.threats import Ball
 
-_CROSS_ENTROPY, _MARGIN = LOSSES.index("cross_entropy"), LOSSES.index("margin")
-_PGD, _NOISY = pgd.PGDKernel(), noisy_pgd.NoisyPGDKernel()
+_CROSS_ENTROPY, _MARGIN, _PROBABILITY = map(LOSSES.index, ("cross_entropy", "margin", "probability_margin"))
+_PGD, _NOISY = pgd.PGDKernel(losses=(_CROSS_ENTROPY, _MARGIN, _PROBABILITY)), noisy_pgd.NoisyPGDKernel()
 Family = tuple[Kernel[Any], GradientSource | None, int]
 """What the arms of one round share: the kernel, the source of gradients and the number of queries."""
 
@@ -67,7 +67,7 @@ class Arm:
         return dataclasses.replace(self, name=name, source=source)
 
 
-_TO_MARGIN, _TO_PROBABILITY = pgd.Knobs(_MARGIN), pgd.Knobs(LOSSES.index("probability_margin"))
+_TO_MARGIN, _TO_PROBABILITY = pgd.Knobs(_MARGIN), pgd.Knobs(_PROBABILITY)
 OPENING = Arm("opening PGD", _PGD, config.OPENING_QUERIES, [_TO_PROBABILITY], brief=True)
 # The probe ranks the wrong classes, with two steps towards each.
 PROBE = Arm("rival probe", _PGD, config.PROBE_QUERIES, [_TO_MARGIN._replace(random_start=False)], brief=True)
@@ -86,7 +86,7 @@ def gradient_arms(threat: Ball, source: GradientSource) -> list[Arm]:
     """Returns the arms that compete for passes after the opening, with gradients from one source."""
     warm = [pgd.Knobs(_MARGIN, step_fraction=step, random_start=False) for step in config.WARM_STEPS]
     odi = _TO_MARGIN._replace(odi_steps=config.ODI_STEPS)
-    untargeted = [pgd.Knobs(_CROSS_ENTROPY, tempered=True), odi._replace(loss=_TO_PROBABILITY.loss)]
+    untargeted = [pgd.Knobs(_CROSS_ENTROPY, tempered=True), odi._replace(loss=_PROBABILITY)]
     arms = [
         Arm("warm PGD", _PGD, config.SHORT_QUERIES, warm, warm=True),
         Arm("ODI", _PGD, config.SHORT_QUERIES, [odi], config.SHORT_RANKS),

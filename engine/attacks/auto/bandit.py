@@ -36,10 +36,6 @@ class _Proposal(NamedTuple):
     breaks_per_pass: float
     explored: int
 
-    @property
-    def passes(self) -> int:
-        return sum(arm.passes for _, arm, _ in self.work)
-
 
 class _RadiusStats:
     """What has been learned at one epsilon, and what has been spent there.
@@ -54,7 +50,7 @@ class _RadiusStats:
         by_square: Whether each of the latest breaks was made without gradients.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, examples: int) -> None:
         self.gain_models: dict[tuple[str, bool], GainModel] = collections.defaultdict(GainModel)
         self.calibration: dict[Family, Calibration] = collections.defaultdict(Calibration)
         self.explorations: dict[str, Exploration] = collections.defaultdict(Exploration)
@@ -62,30 +58,29 @@ class _RadiusStats:
         self.by_family: collections.Counter[Family] = collections.Counter()
         self.by_square = collections.deque([False] * config.LATEST_BREAKS, config.LATEST_BREAKS)
         # The passes of each example so far, and a snapshot of them at each of the last few breaks.
-        self._passes: collections.Counter[int] = collections.Counter()
-        self._at_breaks: list[collections.Counter[int]] = []
-        self._known: set[int] = set()
+        self._passes, self._known = np.zeros(examples, int), np.zeros(examples, bool)
+        self._at_breaks: list[np.ndarray] = []
         self._since_arrival = math.inf
 
     def record(self, work: Work, breaks: int, survivors: int) -> None:
         """Adds a finished round, which made `breaks` breaks among `survivors` examples."""
         self.rounds, self._breaks = self.rounds + 1, self._breaks + breaks
-        for example, arm, _ in work:
-            self._passes[example] += arm.passes
-            self.by_family[arm.family] += arm.passes
-            self._since_arrival += arm.passes
+        arm = work.arms[0]
+        np.add.at(self._passes, work.examples, arm.passes)
+        self.by_family[arm.family] += work.passes
+        self._since_arrival += work.passes
         if breaks:
-            self.by_square.extend([not work[0][1].kernel.uses_gradient] * breaks)
+            self.by_square.extend([not arm.kernel.uses_gradient] * breaks)
             self._at_breaks += [self._passes.copy()] * breaks
             del self._at_breaks[: -1 - int(config.IGNORED_SHARE * survivors)]
 
-    def effort(self, examples: list[int], masked: bool) -> Effort:
+    def effort(self, examples: np.ndarray, masked: bool) -> Effort:
         """Returns what has been spent on these survivors, and notes if any of them is new at this epsilon."""
-        if self.rounds and not self._known.issuperset(examples):
+        if self.rounds and not self._known[examples].all():
             self._since_arrival = 0
-        self._known = set(examples)
-        last_break = self._at_breaks[0] if self._at_breaks else collections.Counter()
-        spent, before = (sum(passes[each] for each in examples) for passes in (self._passes, last_break))
+        self._known[examples] = True
+        spent = int(self._passes[examples].sum())
+        before = int(self._at_breaks[0][examples].sum()) if self._at_breaks else 0
         masked |= any(exploration.margins_mislead for exploration in self.explorations.values())
         return Effort(len(examples), spent, before, self._since_arrival, masked, self._breaks)
 
@@ -97,7 +92,7 @@ class Bandit:
         self._search, self._threat, self._history = search, threat, History(search)
         self._masking = MaskingCheck(search)
         self._probes = Probes(search, self._history, self._masking)
-        self._stats = {eps: _RadiusStats() for eps in search.eps}
+        self._stats = {eps: _RadiusStats(len(search.data)) for eps in search.eps}
 
     def rounds(self, budget: float) -> Rounds:
         """Opens every example, tests the gradients, and then plays rounds until the budget is used."""
@@ -129,7 +124,7 @@ class Bandit:
         radii = self._history.radius
         for eps in np.unique(radii[radii > 0]).tolist():
             stats = self._stats[eps]
-            effort = stats.effort(np.flatnonzero(radii == eps).tolist(), self._masking.adapted)
+            effort = stats.effort(np.flatnonzero(radii == eps), self._masking.adapted)
             yield 0.0 if self._untried(stats) else budget_used(effort), eps
 
     def _untried(self, stats: _RadiusStats) -> list[Family]:
@@ -163,14 +158,17 @@ class Bandit:
     def _learn_from(self, stats: _RadiusStats, proposal: _Proposal, examples: np.ndarray) -> None:
         for key, gains in self._history.gains.items():
             stats.gain_models[key].observe(gains)
-        broken = self._history.broken()
-        for example, arm, _ in proposal.work[len(proposal.work) - proposal.explored :]:
-            stats.explorations[arm.name].observe(bool(broken[example]))
+        broken, work = self._history.broken(), proposal.work
+        explored = slice(len(work.examples) - proposal.explored, None)
+        for which, arm in enumerate(work.arms):
+            stats.explorations[arm.name].observe(
+                broken[work.examples[explored][work.which[explored] == which]]
+            )
         if not proposal.family[0].uses_gradient:
             self._probes.count_square_breaks()
         breaks, calibration = int(np.count_nonzero(broken)), stats.calibration[proposal.family]
-        calibration.observe(proposal.breaks_per_pass * proposal.passes / calibration.factor, breaks)
-        stats.record(proposal.work, breaks, len(examples))
+        calibration.observe(proposal.breaks_per_pass * work.passes / calibration.factor, breaks)
+        stats.record(work, breaks, len(examples))
 
     def _chances(self, stats: _RadiusStats, arms: Sequence[Arm], examples: np.ndarray) -> np.ndarray:
         """Returns the chance of a break, with shape (arms, examples, repeats within the round)."""
@@ -206,11 +204,16 @@ class Bandit:
         random = np.random.default_rng(derive_key(self._search.seed, "audit", number))
         passed_over = np.setdiff1d(np.arange(len(examples)), rows[: size - explored])
         random_rows = random.permutation(passed_over)[:explored]
-        picks = list(zip(rows.tolist(), which.tolist(), strict=True))[: size - len(random_rows)]
-        picks += [(row, (number + i) % len(arms)) for i, row in enumerate(random_rows.tolist())]
-        expected = chances.ravel()[ranked[: size - len(random_rows)]].sum()
-        work: Work = [(int(examples[row]), arms[arm], None) for row, arm in picks]
-        return _Proposal(family, work, float(expected / (len(picks) * arms[0].passes)), len(random_rows))
+        chosen, random_arms = (
+            slice(size - len(random_rows)),
+            (number + np.arange(len(random_rows))) % len(arms),
+        )
+        work = Work(
+            examples[np.append(rows[chosen], random_rows)], arms, np.append(which[chosen], random_arms)
+        )
+        return _Proposal(
+            family, work, float(chances.ravel()[ranked[chosen]].sum() / work.passes), len(random_rows)
+        )
 
     def _expected_breaks(self, eps: float) -> float:
         """Returns the breaks to expect at one epsilon from the best use of as many passes again."""
@@ -220,6 +223,6 @@ class Bandit:
         chances = self._chances(stats, self._arms, examples)
         passes = np.broadcast_to(np.array([arm.passes for arm in self._arms])[:, None, None], chances.shape)
         order = np.argsort(-chances / passes, axis=None, kind="stable")
-        spent = stats.effort(examples.tolist(), False).spent
+        spent = stats.effort(examples, False).spent
         chances.flat[order[np.cumsum(passes.ravel()[order]) > spent]] = 0
         return float(np.sum(1 - np.prod(1 - chances, axis=(0, 2))))

@@ -41,9 +41,9 @@ class Exploration:
     def __init__(self) -> None:
         self._runs = self._breaks = 0
 
-    def observe(self, broke: bool) -> None:
-        self._runs += 1
-        self._breaks += broke
+    def observe(self, broke: np.ndarray) -> None:
+        self._runs += len(broke)
+        self._breaks += int(broke.sum())
 
     @property
     def rate(self) -> float:

@@ -3,23 +3,48 @@
 import collections
 import functools
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jostle.engine.attacks.auto import config
 from jostle.engine.attacks.auto.arms import PROBE, Arm
-from jostle.engine.attacks.base import MAX_TARGETS, Item, Round, Run, target_count, target_ranks
-from jostle.engine.attacks.view import Outcome, SearchView
-from jostle.engine.core.array_store import ArrayStore, Key
+from jostle.engine.attacks.base import MAX_TARGETS, target_count, target_ranks
+from jostle.engine.attacks.outcomes import Outcomes
+from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import ItemTable, Round, Run, RunTable
+from jostle.engine.core import tables
+from jostle.engine.core.array_store import ArrayStore
 
-Work = list[tuple[int, Arm, int | None]]
-"""Runs as (example, arm, rank). With a rank of None, the arm's `ranks` choose the target class."""
+
+class Work(NamedTuple):
+    """The runs of a round. Their arms are of one family.
+
+    Attributes:
+        examples: Each run's example.
+        arms: The arms that the runs use.
+        which: Each run's arm, as an index into `arms`.
+        ranks: Each run's `Run.rank`, or None to let the arm's `ranks` choose the target class.
+    """
+
+    examples: np.ndarray
+    arms: Sequence[Arm]
+    which: np.ndarray
+    ranks: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, arm: Arm, examples: np.ndarray, ranks: np.ndarray | None = None) -> "Work":
+        return cls(examples, [arm], np.zeros(len(examples), int), ranks)
+
+    @property
+    def passes(self) -> int:
+        """The passes of all the runs, if none stops early."""
+        return len(self.examples) * self.arms[0].passes
 
 
 class History:
-    """Turns pairs of example and arm into items, and records their outcomes.
+    """Turns pairs of example and arm into runs, and records their outcomes.
 
     Everything here is a maximum or a count, so it does not depend on which run finished first.
 
@@ -52,7 +77,8 @@ class History:
         self._class_margin = np.zeros((examples, target_count(search)))
         self._warm_arms: set[str] = set()
         # A round keeps reading the warm starts that it began with, so a new one gets a new key in the store.
-        self._warm_starts: dict[int, Key] = {}
+        # The key is the example and this number, which is -1 where there is no warm start.
+        self._warm_version = np.full(examples, -1)
         self._warm_margin = self.margin.copy()
         # The passes since each warm start last improved, and how often one has been abandoned.
         self._stale, self._resets = np.zeros((2, examples), int)
@@ -95,8 +121,7 @@ class History:
             counts[moved] = 0
         for margins in self.reached.values():
             margins[moved] = np.nan
-        for example in moved.tolist():
-            self._warm_starts.pop(example, None)
+        self._warm_version[moved] = -1
         return moved[frontier[moved] > 0]
 
     def step_down(self) -> bool:
@@ -114,70 +139,89 @@ class History:
         """Makes a round from arms of one family. Its outcomes are recorded here as it runs."""
         self.gains.clear()
         self._reset_warm_starts(np.flatnonzero(self._stale >= config.STALE_PASSES))
-        self.spent += sum(arm.passes for _, arm, _ in work)
-        kernel, source, _ = work[0][1].family
-        return Round(kernel, self._items(work), source)
+        self.spent += work.passes
+        self._warm_arms.update(arm.name for arm in work.arms if arm.warm)
+        examples, runs = work.examples, self._runs(work)
+        before = (self.margin[examples], self.had_long_run[examples])
+        listener = functools.partial(self._record_in_order, work, runs.rank, *before)
+        starts = functools.partial(self._starts, work, self._warm_version[examples])
+        table = ItemTable(
+            examples, self.radius[examples], runs, self._warm_margin[examples], starts, listener
+        )
+        kernel, source, _ = work.arms[0].family
+        return Round(kernel, table, source)
 
     def _reset_warm_starts(self, examples: np.ndarray) -> None:
         """Abandons these examples' warm starts, so that the next run on each supplies a new one."""
         self._warm_margin[examples], self._stale[examples] = self._search.clean_margin[examples], 0
         self._resets[examples] += 1
-        for example in examples.tolist():
-            self._warm_starts.pop(example, None)
+        self._warm_version[examples] = -1
 
-    def _items(self, work: Work) -> Iterator[Item]:
-        """Makes the items lazily, from a snapshot of the history as it is now."""
-        margin, had_long, warm_starts = self.margin.copy(), self.had_long_run.copy(), self._warm_starts.copy()
-        warm_margin = self._warm_margin.copy()
-        nearest = 1 + np.argsort(-self._class_margin, axis=1, kind="stable")
+    def _runs(self, work: Work) -> RunTable:
+        """Chooses each run's settings and target class, by how often its arm has tried its example."""
+        nearest = 1 + np.argsort(-self._class_margin[work.examples], axis=1, kind="stable")
+        ranks_by_position = np.pad(nearest, [(0, 0), (1, 0)])
+        parts, order = [], np.argsort(work.which, kind="stable")
+        for which, arm in enumerate(work.arms):
+            rows = np.flatnonzero(work.which == which)
+            attempts = self._attempts[arm.name][work.examples[rows]] + tables.occurrence(work.examples[rows])
+            np.add.at(self._attempts[arm.name], work.examples[rows], 1)
+            positions = np.minimum(np.take(arm.ranks, attempts, mode="wrap"), nearest.shape[1])
+            ranks = ranks_by_position[rows, positions] if work.ranks is None else work.ranks[rows]
+            settings = RunTable.of([Run(arm.name, 0, arm.queries, knobs) for knobs in arm.knobs])
+            parts.append(
+                tables.take(settings, attempts % len(arm.knobs))._replace(restart=attempts, rank=ranks)
+            )
+        return tables.take(tables.join(parts), np.argsort(order))
 
-        def item(example: int, arm: Arm, rank: int | None) -> Item:
-            attempt = int(self._attempts[arm.name][example])
-            self._attempts[arm.name][example] += 1
-            if rank is None:
-                position = min(arm.ranks[attempt % len(arm.ranks)], nearest.shape[1])
-                rank = int(nearest[example, position - 1]) if position else 0
-            run = Run(arm.name, attempt, arm.queries, arm.knobs[attempt % len(arm.knobs)], rank)
-            before = (margin[example], had_long[example])
-            listener = functools.partial(self._record, example, arm, rank, *before)
-            start = None
-            if arm.warm and example in warm_starts:
-                start = self._store.take([warm_starts[example]])[0]
-            if arm.from_break:
-                start = self._search.nearest_break(example)
-            return Item(example, float(self.radius[example]), run, start, listener, warm_margin[example])
+    def _starts(self, work: Work, versions: np.ndarray, rows: np.ndarray) -> list[np.ndarray | None]:
+        """Returns the starts of some of a round's runs. `versions` are those of when the round began."""
+        starts: list[np.ndarray | None] = [None] * len(rows)
+        examples, versions = work.examples[rows], versions[rows]
+        for which, arm in enumerate(work.arms):
+            has_start = (versions >= 0) & arm.warm | arm.from_break
+            for row in np.flatnonzero((work.which[rows] == which) & has_start).tolist():
+                key = (int(examples[row]), int(versions[row]))
+                starts[row] = self._store.take([key])[0] if arm.warm else self._search.nearest_break(key[0])
+        return starts
 
-        return (item(*each) for each in work)
+    def _record_in_order(
+        self, work: Work, ranks: np.ndarray, before: np.ndarray, had_long: np.ndarray, outcomes: Outcomes
+    ) -> None:
+        """Records runs in groups that have one arm and no example twice, keeping each example's order."""
+        groups = tables.occurrence(outcomes.example) * len(work.arms) + work.which[outcomes.position]
+        for group in np.unique(groups).tolist():
+            part = tables.take(outcomes, groups == group)
+            arm, rows = work.arms[group % len(work.arms)], part.position
+            self._record(arm, ranks[rows], before[rows], had_long[rows], part)
 
     def _record(
-        self, example: int, arm: Arm, rank: int, before: float, had_long: bool, outcome: Outcome
+        self, arm: Arm, ranks: np.ndarray, before: np.ndarray, had_long: np.ndarray, outcomes: Outcomes
     ) -> None:
-        """Records one run. `before` and `had_long_run` describe the example at the start of the round."""
-        self.tries[arm.name][example] += 1
-        self.had_long_run[example] |= not arm.brief
-        if arm.warm:
-            self._warm_arms.add(arm.name)
-        broke = any(found.verdict.distance <= self.radius[example] for found in outcome.candidates)
-        margin = min(outcome.margin, 0.0)
-        gain = -config.BREAK_GAIN * before if broke else margin - float(before)
-        self.gains[arm.name, had_long].append(gain if math.isfinite(gain) else 0.0)
-        self.reached[arm.name][example] = np.inf if broke else margin
-        predicted = outcome.slope * self.radius[example]
-        if arm.name == PROBE.name and rank <= 1 and predicted:
-            self.gain_ratio[example] = (margin - self._search.clean_margin[example]) / predicted
-        if rank:
-            self._class_margin[example, rank - 1] = max(self._class_margin[example, rank - 1], margin)
-        self.margin[example] = max(self.margin[example], margin)
-        self._stale[example] += arm.passes * arm.warm
-        if margin <= self._warm_margin[example]:
-            return
+        """Records runs on distinct examples. `before` and `had_long` describe those when the round began."""
+        examples, broke, margin = outcomes.example, outcomes.broke, np.minimum(outcomes.margin, 0.0)
+        self.tries[arm.name][examples] += 1
+        self.had_long_run[examples] |= not arm.brief
+        self.reached[arm.name][examples] = np.where(broke, np.inf, margin)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            gains = np.where(broke, -config.BREAK_GAIN * before, margin - before)
+            if arm.name == PROBE.name:
+                ratio = (margin - self._search.clean_margin[examples]) / (outcomes.slope * outcomes.eps)
+                predicts = (ranks <= 1) & (outcomes.slope > 0)
+                self.gain_ratio[examples[predicts]] = ratio[predicts]
+        for long in (False, True):
+            self.gains[arm.name, long] += np.where(np.isfinite(gains), gains, 0)[had_long == long].tolist()
+        np.maximum.at(self._class_margin, (examples[ranks > 0], ranks[ranks > 0] - 1), margin[ranks > 0])
+        self.margin[examples] = np.maximum(self.margin[examples], margin)
+        self._stale[examples] += arm.passes * arm.warm
+        better = margin > self._warm_margin[examples]
         # Warm arms have a new start to work on only after a significant gain.
-        if margin > (1 - config.SIGNIFICANT_GAIN) * self._warm_margin[example]:
-            self._stale[example] = 0
-            for name in self._warm_arms:
-                self.tries[name][example] = self._resets[example] + int(name == arm.name)
-        self._warm_margin[example] = margin
-        self._warm_starts.pop(example, None)
-        if outcome.best_x is not None and not arm.kernel.leaves_ball:
-            self._warm_starts[example] = key = (example, next(self._versions))
-            self._store.put(key, outcome.best_x)
+        renewed = examples[better & (margin > (1 - config.SIGNIFICANT_GAIN) * self._warm_margin[examples])]
+        self._stale[renewed] = 0
+        for name in self._warm_arms:
+            self.tries[name][renewed] = self._resets[renewed] + (name == arm.name)
+        self._warm_margin[examples[better]], self._warm_version[examples[better]] = margin[better], -1
+        kept, version = better & outcomes.has_best_x & (not arm.kernel.leaves_ball), next(self._versions)
+        self._warm_version[examples[kept]] = version
+        for example, x in zip(examples[kept].tolist(), outcomes.best_x[kept], strict=True):
+            self._store.put((example, version), x)

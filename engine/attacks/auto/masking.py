@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jostle.engine.attacks.auto import config
-from jostle.engine.attacks.base import Round, RoundsOnly
+from jostle.engine.attacks.base import RoundsOnly
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Round
 from jostle.engine.core.findings import Finding, listed
 from jostle.engine.gradients.sources import GradientSource
 

@@ -32,15 +32,16 @@ def open_examples(history: History, source: GradientSource, again: bool = False)
             return
         examples = np.flatnonzero(stages == stage)
         stages[examples] += 1
-        work: Work
         if stage == _UNTARGETED:
-            work = [(example, opening, None) for example in examples.tolist()]
+            work = Work.of(opening, examples)
         elif stage == _FROM_BREAK:
-            work = [(example, from_break, None) for example in examples[history.has_break(examples)].tolist()]
+            work = Work.of(from_break, examples[history.has_break(examples)])
         elif stage == _RANKING:
-            work = [(example, probe, rank) for rank in history.ranks for example in examples.tolist()]
+            ranks = np.repeat(history.ranks, len(examples))
+            work = Work.of(probe, np.tile(examples, len(history.ranks)), ranks)
         else:
-            nearer = examples[history.is_nearer_half(examples)]
-            work = [(example, follow_up, None) for _ in follow_up.ranks for example in nearer.tolist()]
-        if work:
+            work = Work.of(
+                follow_up, np.tile(examples[history.is_nearer_half(examples)], len(follow_up.ranks))
+            )
+        if len(work.examples):
             yield history.round(work)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jostle.engine.attacks.auto import config
 from jostle.engine.attacks.auto.arms import OPENING, REVERSED, TRIAL, square_arms
-from jostle.engine.attacks.auto.history import History
+from jostle.engine.attacks.auto.history import History, Work
 from jostle.engine.attacks.auto.masking import MaskingCheck
 from jostle.engine.attacks.auto.opening import open_examples
 from jostle.engine.attacks.base import RoundsOnly
@@ -74,7 +74,7 @@ class Probes:
         self._square_breaks.clear()
         if len(survivors := history.unbroken()):
             square = square_arms()[-1]
-            yield history.round([(example, square, None) for example in survivors.tolist()])
+            yield history.round(Work.of(square, survivors))
             self.count_square_breaks()
             yield from open_examples(history, masking.best)
 
@@ -83,7 +83,7 @@ class Probes:
         history, masking, arm = self._history, self._masking, TRIAL.through(source)
         examples = history.unbroken()
         best_so_far = history.margin[examples]
-        yield history.round([(example, arm, None) for example in examples.tolist()])
+        yield history.round(Work.of(arm, examples))
         reached = history.reached[arm.name][examples]
         to_beat = history.reached[TRIAL.through(masking.best).name][examples]
         broke = np.mean(reached == np.inf)
@@ -100,7 +100,7 @@ class Probes:
         random = np.random.default_rng(derive_key(self._search.seed, "control"))
         examples = random.permutation(survivors)[: config.REVERSED_EXAMPLES]
         if len(examples):
-            yield history.round([(example, arm, None) for example in examples.tolist()])
+            yield history.round(Work.of(arm, examples))
             wins = opened[examples] > history.reached[arm.name][examples]
             self._masking.check_reversal(float(np.mean(wins)))
             yield from open_examples(history, source)

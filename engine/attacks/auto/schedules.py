@@ -8,14 +8,14 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, cast
 
 import numpy as np
 
 from jostle.engine.attacks.auto import config
 from jostle.engine.attacks.auto.masking import MaskingCheck, no_reliable_gradient
-from jostle.engine.attacks.base import Attack, Round, Rounds, RoundsOnly, Summary
+from jostle.engine.attacks.base import Attack, Rounds, RoundsOnly, Summary
 from jostle.engine.attacks.grid import Grid
 from jostle.engine.attacks.label_only import LabelOnly
 from jostle.engine.attacks.patch_pgd import PatchPGD, PatchSurvey
@@ -26,6 +26,7 @@ from jostle.engine.attacks.sigma_zero import SigmaZero
 from jostle.engine.attacks.sparse_pgd import SparsePGD
 from jostle.engine.attacks.sparse_rs import PatchSearch, SparseSearch
 from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Item, Restarts, Round
 from jostle.engine.core.findings import Finding
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.threats import L0, Ball, Patch, Posed, Threat
@@ -163,11 +164,15 @@ def _doubled(attack: Any, stage: int, search: SearchView, threat: Threat) -> Rou
 def _from_restart(attack: Attack, first: int, search: SearchView, threat: Threat) -> RoundsOnly:
     """Yields the attack's rounds without the restarts before `first`."""
     for work in attack.rounds(search, threat):
-        items = (item for item in work.items if item.run.restart >= first)
-        yield work._replace(items=items, series=work.series and f"{work.series} from {first}")
+        if isinstance(work.items, Restarts):
+            yield work._replace(items=work.items.from_restart(first))
+        else:
+            items = cast(Iterable[Item], work.items)
+            yield work._replace(items=(item for item in items if item.run.restart >= first))
 
 
 def _only(rounds: Iterator[Round], eps: float, chosen: np.ndarray) -> RoundsOnly:
-    """Yields the rounds with only their items at `eps` on the `chosen` examples."""
+    """Yields rounds of restarts with only their work at `eps` on the `chosen` examples."""
     for work in rounds:
-        yield work._replace(items=(item for item in work.items if item.eps == eps and chosen[item.example]))
+        restarts = cast(Restarts, work.items)
+        yield work._replace(items=restarts.only((restarts.eps == eps) & chosen[restarts.examples]))

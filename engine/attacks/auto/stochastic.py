@@ -14,11 +14,13 @@ import numpy as np
 from jostle.engine.attacks.auto import config
 from jostle.engine.attacks.auto.arms import OPENING, REVERSED, TRIAL, Arm
 from jostle.engine.attacks.auto.masking import MaskingCheck
-from jostle.engine.attacks.base import Item, Round, Rounds, RoundsOnly, Run, Summary
+from jostle.engine.attacks.base import Rounds, RoundsOnly, Summary
 from jostle.engine.attacks.kernel import Kernel
+from jostle.engine.attacks.outcomes import Outcome
 from jostle.engine.attacks.pgd import PGD
 from jostle.engine.attacks.square import Square
-from jostle.engine.attacks.view import Outcome, SearchView
+from jostle.engine.attacks.view import SearchView
+from jostle.engine.attacks.work import Item, Round, Run
 from jostle.engine.core.random import derive_key
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.threats import Ball
@@ -26,6 +28,12 @@ from jostle.engine.threats import Ball
 _SQUARE = Square(config.STOCHASTIC_SQUARE_QUERIES, rescale=True)
 Margins = dict[int, float]
 """By example, the margin that the verifier measured at the end of a run."""
+
+
+class _Opening(PGD):
+    @property
+    def name(self) -> str:
+        return OPENING.name
 
 
 def main_attack(budget: float) -> PGD:
@@ -37,9 +45,8 @@ def rounds(search: SearchView, threat: Ball, budget: float) -> Rounds:
     """Opens cheaply, chooses a source of gradients on a sample of the survivors, and attacks with that."""
     masking = MaskingCheck(search)
     masking.inspect_model()
-    opening = PGD(config.STOCHASTIC_OPENING_STEPS, 1).round(search, threat)
-    items = (item._replace(run=item.run._replace(name=OPENING.name)) for item in opening.items)
-    yield Round(opening.kernel, items, masking.best, config.STOCHASTIC_OPENING_DRAWS)
+    opening = _Opening(config.STOCHASTIC_OPENING_STEPS, 1).round(search, threat)
+    yield opening._replace(source=masking.best, draws=config.STOCHASTIC_OPENING_DRAWS)
 
     sample, first = _Sample(search), masking.best
     best = yield from sample.attack(TRIAL.through(first))

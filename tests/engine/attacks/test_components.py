@@ -9,8 +9,8 @@ import pytest
 
 import jostle
 from jostle.engine.attacks.apgd import APGDKernel
-from jostle.engine.attacks.kernel import Reply
-from jostle.engine.search.worker import blank_tasks
+from jostle.engine.attacks.kernel import Reply, Task
+from jostle.engine.core.losses import ClassPair
 from support import Linear, affine, assert_breaks_hold, images_for, linear, published, reference
 
 LINF, L2, L1 = jostle.Linf(None), jostle.L2(None), jostle.L1(None)
@@ -83,8 +83,8 @@ def test_random_search_hits_a_region_as_often_as_its_volume_says():
 
 
 def test_apgd_halves_a_stalled_step_at_the_published_checkpoints():
-    task = jax.tree.map(lambda leaf: jnp.asarray(leaf[0]), blank_tasks(1, (2,)))
-    task = task._replace(eps=jnp.float32(0.1), queries=jnp.int32(101), key=jax.random.key(0))
+    x, pair = jnp.zeros(2), ClassPair(0, 0)
+    task = Task(x, x, pair, pair, jnp.float32(0.1), jax.random.key(0), 1.0, jnp.int32(101), jnp.zeros(8))
     kernel, halvings = APGDKernel(), []
     state, step = kernel.init(LINF, task, 2), jax.jit(kernel.step)
     for number in range(101):

@@ -5,16 +5,18 @@ from flax import nnx
 
 import jostle
 from jostle.engine.attacks.base import RestartAttack
+from jostle.engine.attacks.kernel import MAX_KNOBS
 from jostle.engine.attacks.noisy_pgd import NoisyPGDKernel
 from jostle.engine.attacks.patch_pgd import PatchPGDKernel
 from jostle.engine.attacks.rays import RaySKernel
 from jostle.engine.attacks.registry import ATTACKS
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.optimise.freeze import freeze
+from jostle.engine.search.lanes import Controls, Stepper
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.oracle import Oracle
-from jostle.engine.search.pool import Controls, Pool
-from jostle.engine.search.worker import blank_tasks
+from jostle.engine.search.pool import Counts, Pool, Queue
+from jostle.engine.search.tasks import TaskTable
 from jostle.models.networks.convnet import ConvNet
 
 SHAPE, LANES = (8, 8, 3), 4
@@ -48,23 +50,28 @@ def test_kernels_lower_for_accelerators(name, threat, precision):
         frozen,
         frozen if smoothed else None,
     )
-    pool = Pool(
-        KERNELS.get(name) or ATTACKS["pgd" if smoothed else name]().kernel(threat),
-        oracle,
-        5,
-        Layout(tuple(jax.devices()[:1]), 1, LANES),
+    kernel = KERNELS.get(name) or ATTACKS["pgd" if smoothed else name]().kernel(threat)
+    layout = Layout(tuple(jax.devices()[:1]), 1, LANES, LANES)
+    pool, threat = Pool(Stepper(kernel, oracle, 5, branches=False), layout), threat.bind(SHAPE)
+    ints, floats = np.zeros(LANES, np.int32), np.zeros(LANES, np.float32)
+    pairs, keys = np.zeros((LANES, 2), np.int32), np.zeros((LANES, 2), np.uint32)
+    table = TaskTable(*[ints] * len(TaskTable._fields))._replace(
+        **dict.fromkeys(("pairs", "runs", "period"), np.int32(1)),
+        **dict.fromkeys(("eps", "scale", "keep_above"), floats),
+        key=keys, name=keys, rivals=pairs, restart=pairs,
+        knobs=np.zeros((LANES, MAX_KNOBS), np.float32),
     )
-    threat, new, flags = threat.bind(SHAPE), blank_tasks(LANES, SHAPE), np.ones(LANES, bool)
-    tasks, lanes = pool.empty(threat, new)
-    controls = Controls(np.int32(1), np.float32(0), np.True_, np.int32(1), np.float32(1))
-    calls = {
-        pool.refill: (threat, tasks, lanes, new, flags),
-        pool.advance: (oracle.weights, threat, controls, tasks, lanes, flags, flags),
-    }
-    for program, arguments in calls.items():
-        exported = jax.export.export(program, platforms=["tpu", "cuda"])(*arguments)
-        text = exported.mlir_module()
-        assert exported.platforms == ("tpu", "cuda")
-        assert "f64" not in text
-        assert "python_" not in text
+    inputs = np.zeros((LANES, *SHAPE), np.float32)
+    controls = Controls(np.int32(1), np.float32(0), np.True_, np.False_, np.int32(1), np.float32(1))
+    queue = Queue(ints, ints, ints > 0, np.zeros(len(Counts._fields), np.int32))
+    state = jax.eval_shape(pool.empty, threat, inputs, table)
+    arguments = (oracle.weights, threat, controls, inputs, table, state, queue)
+    exported = jax.export.export(pool.advance, platforms=["tpu", "cuda"])(*arguments)
+    text = exported.mlir_module()
+    assert exported.platforms == ("tpu", "cuda")
+    assert "f64" not in text
+    assert "python_" not in text
     assert ("bf16" in text) == (precision == "bfloat16")
+    if name == "pgd":
+        # An accelerator waits for the host at each of these. The two loops refill the lanes and step them.
+        assert (text.count("stablehlo.while"), text.count("stablehlo.if")) == (2, 0)

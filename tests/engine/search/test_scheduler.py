@@ -52,8 +52,8 @@ def test_new_numbers_compile_nothing():
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:
         for eps, attack in [
-            (0.02, jostle.PGD(9, 30, step_size=0.01, loss="dlr")),
-            ([0.1, 0.2], jostle.FGSM()),
+            (0.02, jostle.PGD(9, 30, step_size=0.01, odi_steps=1)),
+            ([0.1, 0.2], jostle.FGSM("mixed")),
         ]:
             jostle.evaluate(model, x[:9], y[:9], jostle.Linf(), eps, attack=attack, seed=3)
         assert not [event for event in events if "backend_compile" in event]
@@ -139,15 +139,15 @@ def test_cost_counts_every_pass_of_the_model():
 
 @pytest.mark.slow
 def test_running_out_of_memory_halves_the_pool_and_changes_no_verdict(monkeypatch):
-    usual, advance, calls = sweep(), Worker.advance, itertools.count()
+    usual, advance, calls = sweep(), Worker._advance, itertools.count()
 
-    def cramped(worker, controls):
+    def cramped(worker, max_steps):
         # The largest pool fails as it is compiled, and the next in the middle of its work.
-        if len(worker.jobs) > 16 or (len(worker.jobs) > 8 and next(calls) > 4):
+        if worker.layout.pool_size > 16 or (worker.layout.pool_size > 8 and next(calls) > 4):
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
-        return advance(worker, controls)
+        return advance(worker, max_steps)
 
-    monkeypatch.setattr(Worker, "advance", cramped)
+    monkeypatch.setattr(Worker, "_advance", cramped)
     monkeypatch.setattr("jostle.engine.search.layout._cores", lambda: 2)
     result = sweep(batch_size=64)
     assert result.cost.lanes == 16
@@ -155,21 +155,14 @@ def test_running_out_of_memory_halves_the_pool_and_changes_no_verdict(monkeypatc
     np.testing.assert_array_equal(result.verdicts.status, usual.verdicts.status)
     np.testing.assert_array_equal(result.verdicts.broken_by, usual.verdicts.broken_by)
 
-    monkeypatch.setattr(Worker, "advance", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(Worker, "_advance", Mock(side_effect=MemoryError))
     with pytest.raises(jostle.InputError, match="out of memory on a single example"):
         sweep(batch_size=1)
 
 
 @pytest.mark.slow
 def test_running_out_of_memory_while_planning_is_not_mistaken_for_the_end_of_the_work(monkeypatch):
-    issue, calls = SearchState.issue, itertools.count()
-
-    def cramped(state, job):
-        if next(calls) == 100:
-            raise MemoryError
-        issue(state, job)
-
-    monkeypatch.setattr(SearchState, "issue", cramped)
+    monkeypatch.setattr(SearchState, "commit", Mock(side_effect=MemoryError))
     with pytest.raises(MemoryError):
         sweep()
 

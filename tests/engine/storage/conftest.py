@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from jostle.engine.search.worker import Worker
@@ -6,23 +7,30 @@ from jostle.engine.storage import checkpoint
 
 @pytest.fixture
 def quick_saves(monkeypatch):
-    """Progress is saved at every tick, and no report is drawn."""
+    """Progress is saved at every tick, trips are one step long, and no report is drawn."""
     monkeypatch.setattr(checkpoint.Checkpointer, "due", True)
     monkeypatch.setattr("jostle.engine.search.runner._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("jostle.engine.search.worker._TRIP_SECONDS", (1e-9, 1e-9))
     monkeypatch.setattr("jostle.engine.report.pages.refresh", lambda *_: None)
 
 
 @pytest.fixture
 def started(monkeypatch):
     """Lists the runs that lanes start."""
-    runs, start = [], Worker.start
+    runs, advance = [], Worker._advance
 
-    def watched(worker, slots):
-        items = (worker.held(slot).item for slot in slots)
-        runs.extend(
-            (item.example, item.eps, item.run.name, item.run.restart, item.run.rank) for item in items
-        )
-        start(worker, slots)
+    def watched(worker, max_steps):
+        ledger, before = worker._dealer.ledger, worker._ranges
+        numberings = [ledger.wanted(dealt.start) for dealt in before]
+        trip = advance(worker, max_steps)
+        for wanted, old, new in zip(numberings, before, worker._ranges, strict=True):
+            numbers = range(wanted.before(old.start), wanted.before(min(new.start, old.stop)))
+            positions = np.array([*map(wanted.position, numbers)], int)
+            block, made = ledger.block, ledger.block.describe(positions)
+            rows = block.first[positions % block.pairs] + positions // block.pairs
+            ranks = block.runs.rank.take(rows, mode="wrap")
+            runs.extend(zip(made.example, made.eps, made.name, made.restart, ranks, strict=True))
+        return trip
 
-    monkeypatch.setattr(Worker, "start", watched)
+    monkeypatch.setattr(Worker, "_advance", watched)
     return runs

@@ -12,9 +12,8 @@ MODEL = jostle.Classifier(lambda _, x: jnp.stack([x[:, 0], jnp.sqrt(x[:, 1] - 0.
 
 def judge(x_adv, threat, label=1):
     data = Dataset(Inputs(X, (3,)), np.array([label]), np.array([0]))
-    return Verifier(MODEL, threat.bind((3,)), data, 0, 2).judge(np.array([0]), np.array([x_adv], np.float32))[
-        0
-    ]
+    verifier = Verifier(MODEL, threat.bind((3,)), data, 0, 2)
+    return next(verifier.judge(np.array([0]), np.array([x_adv], np.float32)).rows())
 
 
 def test_distance_is_measured_in_float64():

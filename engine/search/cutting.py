@@ -1,0 +1,77 @@
+"""Cuts the work of a round into blocks that fit on the devices. Pairs that are broken by then are left out."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jostle.engine.attacks.work import ItemTable, Restarts, Starts
+from jostle.engine.core import tables
+from jostle.engine.search.block import MAX_POSITIONS, Block
+from jostle.engine.search.state import SearchState
+
+
+def from_table(table: ItemTable, state: SearchState, capacity: int) -> Iterator[tuple[np.ndarray, Block]]:
+    """Yields blocks with one run per pair, each with the rows of the table that it holds."""
+    # A start takes as much room as a clean input.
+    most, left = capacity // 2 if table.starts else capacity, np.arange(len(table.examples))
+    keep_above = np.broadcast_to(table.keep_above, len(left))
+    while len(left := left[state.are_unbroken(table.examples[left], table.eps[left])]):
+        rows, left = left[:most], left[most:]
+        state.register(table.runs.name[rows])
+        pairs, starts = (
+            (table.examples[rows], table.eps[rows], keep_above[rows]),
+            _of_rows(table.starts, rows),
+        )
+        yield rows, Block(*pairs, tables.take(table.runs, rows), np.arange(len(rows)), starts=starts)
+
+
+def _of_rows(starts: Starts | None, rows: np.ndarray) -> Starts | None:
+    return starts and (lambda pairs: starts(rows[pairs]))
+
+
+def from_restarts(
+    restarts: Restarts, done: np.ndarray, state: SearchState, capacity: int
+) -> Iterator[tuple[np.ndarray, int, Block]]:
+    """Yields blocks, each with the pairs of `restarts` that it holds and the runs that those have had before.
+
+    Args:
+        restarts: The work.
+        done: How many runs each pair has had. It is updated as the blocks are yielded.
+        state: Says which pairs are still unbroken.
+        capacity: The most pairs, and the most listed runs, that a block may have.
+    """
+    examples, eps, begin = restarts.examples, restarts.eps, 0
+    by_example = np.argsort(examples, kind="stable")
+    for runs, count, period in restarts.cycles(capacity):
+        end, lap = begin + count, len(runs.name)
+        if len(examples):
+            state.register(runs.name)
+        while len(live := by_example[state.are_unbroken(examples, eps)[by_example]]):
+            if (before := int(done[live].min())) >= end:
+                break
+            # The pairs that are furthest behind catch up with the next ones.
+            pairs, until = (
+                live[done[live] == before],
+                int(done[live].min(where=done[live] > before, initial=end)),
+            )
+            if len(pairs) > capacity:
+                # An example's radii stay together. The others wait while these pairs at most double their runs.
+                whole = np.searchsorted(examples[pairs], examples[pairs[capacity]])
+                pairs, until = pairs[: whole or capacity], min(until, max(2 * before, 1))
+            most = max(MAX_POSITIONS // max(len(pairs) + 1, int(runs.queries.max())), 1)
+            pairs, until = np.sort(pairs), min(until, before + most)
+            laps, first = divmod(before - begin, lap)
+            shifted, keep_above = (
+                runs._replace(restart=runs.restart + laps * period),
+                np.full(len(pairs), np.inf),
+            )
+            firsts = np.full(len(pairs), first)
+            yield (
+                pairs,
+                before,
+                Block(examples[pairs], eps[pairs], keep_above, shifted, firsts, until - before, period),
+            )
+            done[pairs] = until
+        else:
+            return
+        begin = end
