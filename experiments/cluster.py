@@ -9,43 +9,25 @@ import time
 import jax
 from absl import flags
 
-from jostle.engine.core.errors import InputError, first_line
+from jostle.engine.api.join_hosts import join_hosts
+from jostle.engine.core.errors import InputError
 from jostle.engine.search.hosts import RESUME, Hosts
 
 _BY_HAND = ("coordinator_address", "num_processes", "process_id")
-_LOOPBACK = ("127.", "localhost:", "[::1]:")
 # The first host waits this long before it leaves, so that the others can say why they stop.
 _GRACE_SECONDS = 1
 
 
 def join(values: flags.FlagValues) -> Hosts:
     """Connects to the other hosts, if the flags name any, and waits for them. Call it before using JAX."""
-    address, count, index = given = [values[name].value for name in _BY_HAND]
+    given = [values[name].value for name in _BY_HAND]
     if not values.distributed and given == [None] * 3:
         return Hosts.joined()
     if not values.distributed and None in given:
         raise InputError(f"give --{', --'.join(_BY_HAND)} together")
-    if address is not None and not address.rpartition(":")[2].isdecimal():
-        raise InputError(f"--coordinator_address must be HOST:PORT, not {address!r}")
-    # JAX's preemption service would swallow the SIGTERM on which jostle saves its progress.
-    jax.config.update("jax_enable_preemption_service", False)
-    # Hosts compile on their own, so none may wait for the others to tune its kernels.
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     ctypes.CDLL(None).signal(signal.SIGABRT, _on_abort)
-    try:
-        jax.distributed.initialize(
-            address,
-            count,
-            index,
-            cluster_detection_method=None if values.distributed else "deactivate",
-            coordinator_bind_address=address if address and address.startswith(_LOOPBACK) else None,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise InputError(f"cannot join the other hosts: {first_line(error)}") from None
-    hosts = Hosts.joined()
-    # Connect now, since hosts may take very different times to load the model and the data.
-    hosts.exchange()
-    return hosts
+    join_hosts(*given)
+    return Hosts.joined()
 
 
 def leave(status: int) -> int:
@@ -53,7 +35,7 @@ def leave(status: int) -> int:
     if not jax.distributed.is_initialized():
         return status
     sys.stdout.flush()
-    time.sleep(_GRACE_SECONDS * (jax.process_index() == 0))
+    time.sleep(_GRACE_SECONDS * (Hosts.joined().index == 0))
     os._exit(status)
 
 

@@ -46,6 +46,15 @@ def _drop_compiled_programs():
     gc.collect()
 
 
+@pytest.fixture
+def exact_matmuls():
+    """For a test that runs a model itself: a GPU or TPU rounds a float32 matmul by default."""
+    import jax
+
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
 def pytest_unconfigure():
     _cache.cleanup()
 

@@ -147,6 +147,8 @@ def evaluate(
 
         # Open the folder. Only the first host has one, so several hosts replay even a finished run.
         folder = RunFolder(out, settings, attack.built_in) if out is not None and hosts.index == 0 else None
+        problem.continue_at(hosts.gather(folder.saved_precision() if folder and not overwrite else "")[0])
+        settings["precision"] = problem.options.precision
         finished = _finished_result(folder) if folder and not overwrite else None
         if finished and hosts.count == 1:
             warnings.warn(f"{out} already holds this run; returning it", EvaluationWarning, stacklevel=2)

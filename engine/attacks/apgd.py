@@ -34,7 +34,7 @@ from jostle.engine.attacks.pgd import pgd_step
 from jostle.engine.attacks.view import SearchView
 from jostle.engine.attacks.work import Round
 from jostle.engine.core.errors import require_choice
-from jostle.engine.core.losses import LOSSES, loss_by_number
+from jostle.engine.core.losses import ALL, LOSSES, loss_by_number
 from jostle.engine.threats import Ball
 
 
@@ -66,8 +66,11 @@ class APGDState(NamedTuple):
     checked_loss: Array
 
 
+@dataclasses.dataclass(frozen=True)
 class APGDKernel(Kernel[APGDState]):
-    """Auto-PGD for Linf and L2. Its one knob is the index of the loss in `LOSSES`."""
+    """Auto-PGD for Linf and L2. Its one knob is the index of the loss in `LOSSES`, which is among `losses`."""
+
+    losses: tuple[int, ...] = ALL
 
     def init(self, threat: Ball, task: Task, classes: int) -> APGDState:
         x, zero = threat.sample(task.key, task.x, task.eps), jnp.zeros((), jnp.int32)
@@ -75,7 +78,7 @@ class APGDKernel(Kernel[APGDState]):
         return APGDState(x, x, best, 2 * task.eps, -best.loss, zero, zero, window, jnp.array(True), best.loss)
 
     def loss(self, task: Task, state: APGDState, number: Array, logits: Array, aux: Any) -> Array:
-        return loss_by_number(task.knobs[0], logits, task.loss_classes, task.scale)
+        return loss_by_number(task.knobs[0], logits, task.loss_classes, task.scale, self.losses)
 
     def step(self, threat: Ball, task: Task, state: APGDState, reply: Reply) -> APGDState:
         current = Iterate(state.x, reply.loss, reply.gradient)
@@ -128,9 +131,10 @@ class APGD(RestartAttack):
         return f"APGD({'targeted ' * bool(self.targets)}{self.loss})"
 
     def kernel(self, threat: Ball) -> Kernel[Any]:
+        losses = (LOSSES.index(self.loss),)
         if not threat.sparse:
-            return APGDKernel()
-        return ShrinkingL1APGDKernel() if self.shrink else L1APGDKernel()
+            return APGDKernel(losses)
+        return ShrinkingL1APGDKernel(losses) if self.shrink else L1APGDKernel(losses)
 
     def round(self, search: SearchView, threat: Ball) -> Round:
         # For a stochastic model the search compares candidates, so all of them must lie inside the ball.

@@ -69,7 +69,7 @@ class Knobs(NamedTuple):
         cosine: Whether the step decays to zero on a cosine schedule.
         random_start: Whether to start at a random point instead of `Task.start`.
         odi_steps: How many of the first steps are those of output-diversified initialisation.
-        tempered: Whether to scale the logits to a typical size for every loss, including cross-entropy.
+        tempered: Whether to scale the logits to a typical size for cross-entropy.
     """
 
     loss: Any
@@ -117,9 +117,8 @@ class PGDKernel(Kernel[PGDState]):
     def loss(self, task: Task, state: PGDState, number: Array, logits: Array, aux: Any) -> Array:
         knobs = task.unpack(Knobs)
         if self.user_loss is None:
-            divisor = jnp.where(knobs.tempered > 0, task.scale, 1)
-            scaled = (logits / divisor, task.loss_classes, task.scale / divisor)
-            loss = loss_by_number(knobs.loss, *scaled, self.losses)
+            settings = (task.scale, self.losses, knobs.tempered > 0)
+            loss = loss_by_number(knobs.loss, logits, task.loss_classes, *settings)
         else:
             loss = _call_user_loss(self.user_loss, logits, aux, jnp.maximum(*task.goal))
         return jnp.where(number < knobs.odi_steps, jnp.sum(state.odi_weights * logits), loss)

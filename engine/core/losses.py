@@ -1,11 +1,12 @@
 """Losses for one example. Attacks maximise them, and none of `LOSSES` underflows on a confident model."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 
 class ClassPair(NamedTuple):
@@ -20,18 +21,67 @@ class ClassPair(NamedTuple):
     source: Array
 
 
-def _sides(logits: Array, pair: ClassPair) -> tuple[Array, Array]:
-    """Returns one-hot masks of the class to raise and of the class to lower."""
-    classes = jnp.arange(len(logits))
-    leader = jnp.argmax(jnp.where((classes == pair.target) | (classes == pair.source), -jnp.inf, logits))
-    target, source = (jnp.where(side < 0, leader, side) for side in pair)
-    return classes == target, classes == source
+class _Sides(NamedTuple):
+    """All that most losses need of the logits. Each pass over many classes is costly, so they share this.
+
+    Attributes:
+        target: The logit to raise.
+        source: The logit to lower.
+        others: The log-sum-exp of the remaining logits.
+    """
+
+    target: Array
+    source: Array
+    others: Array
+
+    @classmethod
+    def of(cls, logits: Array, pair: ClassPair, temperature: Array | float = 1.0) -> "_Sides":
+        """Divides the logits by `temperature`, and shifts all three values by the same amount."""
+        (target, source), rest, leader = _pick_sides(logits, pair)
+        shift = jnp.where(leader > -jnp.inf, leader, 0)
+        total = jnp.sum(jnp.exp(jnp.where(rest, (logits - shift) * (1 / temperature), -jnp.inf)))
+        others = jnp.where(total > 0, jnp.log(jnp.where(total > 0, total, 1)), -jnp.inf)
+        return cls((target - shift) / temperature, (source - shift) / temperature, others)
+
+    def cross_entropy(self, pair: ClassPair) -> Array:
+        against_label = jnp.logaddexp(self.target, self.others) - self.source
+        return jnp.where(
+            pair.target < 0, against_label, self.target - jnp.logaddexp(self.source, self.others)
+        )
+
+    def probability_margin(self) -> Array:
+        # With the largest at 0, a loss near 0 keeps its precision.
+        largest = lax.stop_gradient(functools.reduce(jnp.maximum, self))
+        target, source, others = (each - largest for each in self)
+        total = jnp.log(jnp.exp(target) + jnp.exp(source) + jnp.exp(others))
+        return jnp.logaddexp(target + jnp.log(2.0), others) - total
+
+
+def _pick_sides(logits: Array, pair: ClassPair) -> tuple[list[Array], Array, Array]:
+    """Returns the logits to raise and to lower, a mask of the rest, and the highest logit that is not named."""
+    classes, fixed = jnp.arange(len(logits)), lax.stop_gradient(logits)
+    unnamed = jnp.where((classes == pair.target) | (classes == pair.source), -jnp.inf, fixed)
+    highest = jnp.max(unnamed)
+    # On a CPU this is ten times as fast as `argmax`.
+    leader = jnp.min(jnp.where(unnamed == highest, classes.astype(logits.dtype), len(logits))).astype(int)
+    chosen = [classes == jnp.where(side < 0, leader, side) for side in pair]
+    values = [jnp.where(side < 0, highest, jnp.asarray(fixed)[side]) for side in pair]
+    return [*map(_entry, [logits] * 2, chosen, values)], ~chosen[0] & ~chosen[1], highest
+
+
+@jax.custom_jvp
+def _entry(logits: Array, one_hot: Array, value: Array) -> Array:
+    """Gives the known `value` of one logit its derivative, which costs neither a sum nor a scatter."""
+    return value
+
+
+_entry.defjvps(lambda tangent, _, __, one_hot, ___: jnp.sum(jnp.where(one_hot, tangent, 0)), None, None)
 
 
 def margin(logits: Array, pair: ClassPair) -> Array:
     """The target's logit minus the source's. It is positive once the target has overtaken the source."""
-    target, source = _sides(logits, pair)
-    return jnp.sum(jnp.where(target, logits, 0) - jnp.where(source, logits, 0))
+    target, source = _pick_sides(logits, pair)[0]
+    return target - source
 
 
 def cross_entropy(logits: Array, pair: ClassPair) -> Array:
@@ -40,17 +90,12 @@ def cross_entropy(logits: Array, pair: ClassPair) -> Array:
     This rises and falls with the textbook form and its gradient points the same way, but it does not vanish
     when the softmax rounds to 1.
     """
-    named = jnp.arange(len(logits)) == jnp.where(pair.target < 0, pair.source, pair.target)
-    odds = jnp.sum(jnp.where(named, logits, 0)) - jax.nn.logsumexp(jnp.where(named, -jnp.inf, logits))
-    return jnp.where(pair.target < 0, -odds, odds)
+    return _Sides.of(logits, pair).cross_entropy(pair)
 
 
 def probability_margin(logits: Array, pair: ClassPair) -> Array:
     """log(1 + p_target - p_source): the probability margin of Xie et al. (2024) on a log scale."""
-    target, source = _sides(logits, pair)
-    logits = logits - jax.lax.stop_gradient(jnp.max(logits))
-    weighted = jnp.where(source, -jnp.inf, logits + jnp.where(target, jnp.log(2.0), 0))
-    return jax.nn.logsumexp(weighted) - jax.nn.logsumexp(logits)
+    return _Sides.of(logits, pair).probability_margin()
 
 
 def dlr(logits: Array, pair: ClassPair) -> Array:
@@ -95,27 +140,36 @@ ALL = tuple(range(TEXTBOOK + 1))
 
 
 def loss_by_number(
-    number: Array, logits: Array, pair: ClassPair, scale: Array, among: Sequence[int] = ALL
+    number: Array,
+    logits: Array,
+    pair: ClassPair,
+    scale: Array,
+    among: Sequence[int] = ALL,
+    tempered: Any = False,
 ) -> Array:
-    """Evaluates `LOSSES[number]`. The choice is data, and costs as much as all the losses that it is among.
+    """Evaluates `LOSSES[number]`. The choice is data, so changing it compiles nothing.
 
     Args:
         number: An index into `LOSSES`, or `TEXTBOOK`.
         logits: One example's logits.
         pair: The classes to raise and lower.
-        scale: The size of this example's logits, which sets the temperature of the probability margin.
-        among: The values that `number` can have.
+        scale: The size of this example's logits, which is the temperature of the probability margin.
+        among: The values that `number` can have. Only those losses are traced.
+        tempered: Whether it is the temperature of cross-entropy too.
     """
+    sides = _Sides.of(
+        logits, pair, jnp.where((number == LOSSES.index("probability_margin")) | tempered, scale, 1)
+    )
 
-    def tempered(logits: Array, pair: ClassPair) -> Array:
-        return probability_margin(logits / scale, pair)
+    def masked(values: Any, index: int) -> Any:
+        """This keeps an overflow in an unused loss out of the gradient."""
+        return jax.tree.map(lambda leaf: jnp.where(number == index, leaf, 0), values) if among[1:] else values
 
-    functions = (cross_entropy, margin, tempered, dlr, textbook_cross_entropy)
-    if len(among) == 1:
-        return functions[among[0]](logits, pair)
-    total = jnp.zeros((), logits.dtype)
-    for index in among:
-        # Masking the input too keeps an overflow in an unused loss out of the gradient.
-        chosen = number == index
-        total += jnp.where(chosen, functions[index](jnp.where(chosen, logits, 0), pair), 0)
-    return total
+    functions: tuple[Callable[[int], Array], ...] = (
+        lambda index: masked(sides, index).cross_entropy(pair),
+        lambda index: margin(logits, pair),
+        lambda index: masked(sides, index).probability_margin(),
+        lambda index: dlr(masked(logits, index), pair),
+        lambda index: textbook_cross_entropy(masked(logits, index), pair),
+    )
+    return functools.reduce(jnp.add, (masked(functions[index](index), index) for index in among))

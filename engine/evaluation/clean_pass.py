@@ -12,6 +12,7 @@ from jostle.engine.core.data import Dataset
 from jostle.engine.core.errors import InputError
 from jostle.engine.core.random import derive_key
 from jostle.engine.gradients import duplicates, last_steps
+from jostle.engine.optimise import compiling
 from jostle.engine.optimise.cpu import winograd
 from jostle.engine.search.layout import Layout
 from jostle.engine.threats import Threat
@@ -111,7 +112,8 @@ class Scorer:
         layout, jaxpr = self._layout, model.trace(2, self._data.inputs.shape).program.jaxpr
         # The program stays as it is, but XLA is told which of its libraries suits wide layers.
         layers = winograd.choose_layers(list(jaxprs.equations(jaxpr))) if layout.platform == "cpu" else []
-        settings = (layout.verifier_batch, layout.workers, winograd.compiler_options(layers))
+        options = winograd.compiler_options(layers) | compiling.options(layout.platform)
+        settings = (layout.verifier_batch, layout.workers, options, layout.devices)
         return Verifier(model, self._threat, self._data, self._seed, *settings)
 
     @contextlib.contextmanager

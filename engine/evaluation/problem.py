@@ -26,7 +26,7 @@ from jostle.engine.evaluation.model_checks import (
 )
 from jostle.engine.gradients.reinterpret import with_fresh_draws
 from jostle.engine.gradients.sources import GradientSources
-from jostle.engine.optimise.precision import AUTO, FULL, faster_on, first_faithful
+from jostle.engine.optimise.precision import AUTO, FULL, PRECISIONS, faster_on, first_faithful
 from jostle.engine.search.hosts import Hosts
 from jostle.engine.search.layout import choose_layout
 from jostle.engine.search.options import SearchOptions
@@ -95,7 +95,8 @@ class Problem:
             self._scorer = Scorer(self.model, threat, data, self.seed, self.layout)
             self.verifier.forwards = spent
         eot, draws = (int(options.eot), int(options.draws)) if self.model.stochastic else (1, 1)
-        precision = self._fastest_precision() if options.precision == AUTO else options.precision
+        faster = faster_on(self.layout.devices[0])
+        precision = self._first_faithful(faster) if options.precision == AUTO else options.precision
         self.options = dataclasses.replace(options, eot=eot, draws=draws, precision=precision)
 
     @property
@@ -139,6 +140,13 @@ class Problem:
             self.clean = clean._replace(**first)
             # Choosing the precision may have cached `gradients`, built from this host's own clean pass.
             vars(self).pop("gradients", None)
+
+    def continue_at(self, precision: str) -> None:
+        """Takes over the precision of a run that was begun on other hardware, if the choice was left open."""
+        if self._requested.precision != AUTO or precision not in PRECISIONS.keys() - {self.options.precision}:
+            return
+        if precision == FULL or self._first_faithful([precision]) == precision:
+            self.options = dataclasses.replace(self.options, precision=precision)
 
     def about_accuracy(self) -> list[Finding]:
         """Reports a clean accuracy that suggests a wrong normalisation, layout or set of labels."""
@@ -194,9 +202,9 @@ class Problem:
             },
         }
 
-    def _fastest_precision(self) -> str:
-        """Returns the lowest precision that is faster on this device and keeps the gradients accurate."""
-        if not (choices := faster_on(self.layout.devices[0])):
+    def _first_faithful(self, choices: list[str]) -> str:
+        """Returns the first of these reduced precisions that keeps the gradients accurate, or else `FULL`."""
+        if not choices:
             return FULL
         gradients = self.gradients
         # Where the model itself rounds, a little more rounding can change everything.

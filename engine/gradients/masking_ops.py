@@ -19,7 +19,7 @@ _NAMES = {
     "while": "a while loop",
     "scan": "a loop",
 }
-# Marks the result of a `max`, until something other than a reshape is done to it.
+# Marks the result of a `max`, until something other than rearranging is done to it.
 _MAXIMUM = "maximum"
 Marks = frozenset[str] | None
 """The masking operations between the input and a value. None, or a constant, if there is no path."""
@@ -54,7 +54,7 @@ def _after(equation: JaxprEqn, given: Sequence[Marks]) -> Sequence[Marks]:
         for body in inner:
             marks.update(_union(_follow(body, [frozenset()] * len(body.invars))) or ())
     marks.update(_own(equation, given, marks))
-    if name not in ("max", "select_n", "broadcast_in_dim", "reshape", "squeeze"):
+    if name not in ("max", "select_n", "broadcast_in_dim", "reshape", "squeeze", "transpose"):
         marks.discard(_MAXIMUM)
     return [frozenset(marks | ({_MAXIMUM} if name == "reduce_max" else set()))] * len(equation.outvars)
 

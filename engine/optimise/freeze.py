@@ -1,8 +1,8 @@
 """Turns a traced model into a faster one with the same values, for attacks to run.
 
 Whatever depends on the weights alone is computed once, and per-channel scales are folded into convolutions.
-On a CPU, convolutions and max pooling are replaced by equivalents with faster input gradients. The rewrites
-work on the traced program, so they apply to any JAX model. Operations inside control flow or custom
+On a CPU, convolutions and max pooling are replaced by equivalents with faster input gradients, and on
+a GPU so are convolutions with few channels. The rewrites work on the traced program, so they apply to any JAX model. Operations inside control flow or custom
 derivative rules are left as they are, except that large loops are rematerialised.
 """
 
@@ -21,7 +21,7 @@ from jostle.engine.core import jax_compat, jaxprs
 from jostle.engine.core.classifier import Trace
 from jostle.engine.core.jaxprs import Rule
 from jostle.engine.core.outputs import Outputs
-from jostle.engine.optimise import folding
+from jostle.engine.optimise import compiling, folding
 from jostle.engine.optimise.cpu import convolution, pooling, winograd
 
 # A loop that would store more values than this for the backward pass recomputes them instead.
@@ -44,7 +44,8 @@ class Frozen:
 
     def forward(self, x: np.ndarray, key_data: np.ndarray) -> np.ndarray:
         """Returns the logits of one batch. Each call compiles again, so this is only for checks."""
-        program = jax.jit(lambda *given: self.apply(*given).logits, compiler_options=self.compiler_options)
+        options = self.compiler_options | compiling.options(jax.default_backend(), once=True)
+        program = jax.jit(lambda *given: self.apply(*given).logits, compiler_options=options)
         return np.asarray(program(self.weights, x, key_data))
 
 
@@ -63,18 +64,30 @@ def as_given(trace: Trace) -> Frozen:
 def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
     """Rewrites a traced model for many input gradients on a "cpu", "gpu" or "tpu".
 
-    With `bfloat16`, all convolutions and matrix products but the first and the last run in that type.
+    With `bfloat16`, all convolutions and matrix products but the first and the last run in that type, and so
+    do the sums of residual blocks.
     """
-    flat = jaxprs.flatten(trace.program)
+    flat = jaxprs.flatten(trace.program, _without_checkpoints if bfloat16 else jaxprs.bind)
     known, equations = _fold_constants(flat)
     equations = folding.fold_scales(equations, flat.jaxpr.outvars, known)
     winograd_layers = winograd.choose_layers(equations) if platform == "cpu" else []
     outer = _outer_matmuls(equations)
     rules: dict[JaxprEqn, Rule] = {}
+    past_first_layer = False
     for equation in equations:
         by_winograd, in_bfloat16 = equation in winograd_layers, bfloat16 and equation not in outer
         if equation in outer:
-            equation = equation.replace(params={**equation.params, "precision": (lax.Precision.HIGHEST,) * 2})
+            # A GPU's matrix units round less in TF32, and are many times faster than its other arithmetic.
+            is_rounded = (
+                platform == "gpu"
+                and equation.primitive is lax.conv_general_dilated_p
+                and _is_reduced(equation)
+            )
+            precision = lax.Precision.HIGH if is_rounded else lax.Precision.HIGHEST
+            equation = equation.replace(params={**equation.params, "precision": (precision,) * 2})
+        elif bfloat16 and equation.primitive is lax.add_p:
+            in_bfloat16 = past_first_layer and _is_residual_sum(equation, known)
+        past_first_layer |= equation.primitive is lax.conv_general_dilated_p and in_bfloat16
         equation, rule = _rewrite(equation, known, platform, in_bfloat16, by_winograd)
         rules[equation] = rule
     read = dict.fromkeys(_variables_read(rules, flat.jaxpr.outvars))
@@ -90,6 +103,23 @@ def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
 
     weights = [jax.device_put(known.pop(name)) for name in weight_names]
     return Frozen(apply, weights, winograd.compiler_options(winograd_layers))
+
+
+def _without_checkpoints(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
+    """Computes what `jax.checkpoint` wraps in its place, so that the layers inside can be rewritten."""
+    if equation.primitive.name != "remat2":
+        return jaxprs.bind(equation, arguments)
+    return jaxprs.run(ClosedJaxpr(equation.params["jaxpr"], ()), arguments, _without_checkpoints)
+
+
+def _is_reduced(equation: JaxprEqn) -> bool:
+    return lax.Precision.HIGHEST not in jax.tree.leaves(equation.params["precision"])
+
+
+def _is_residual_sum(equation: JaxprEqn, known: dict[Any, Any]) -> bool:
+    """Whether an addition is of two whole feature maps. Storing those is a tenth of a wide network's time."""
+    terms = [name for name in jaxprs.variables(equation.invars) if name not in known]
+    return len(terms) == 2 and terms[0].aval.shape == terms[1].aval.shape and terms[0].aval.ndim == 4
 
 
 def _fold_constants(program: ClosedJaxpr) -> tuple[dict[Any, Any], list[JaxprEqn]]:
@@ -163,9 +193,15 @@ def _rewrite(
         return equation, _calling(pooling.rewrite(params, avals[0].shape, avals[1].shape))
     weights = [None if isinstance(name, Literal) else known.get(name) for name in equation.invars]
     is_layer = primitive is lax.conv_general_dilated_p and weights[1] is not None
-    if platform == "cpu" and is_layer and convolution.is_supported(params, avals[1].shape):
+    if is_layer and platform != "cpu":
+        is_layer = platform == "gpu" and convolution.has_few_channels(params, avals[1].shape)
+    if is_layer and convolution.is_supported(params, avals[1].shape):
         kernel, tiled = np.asarray(weights[1]), by_winograd and not bfloat16
-        function, kernels = convolution.rewrite(params, avals[0].shape, avals[2].shape, kernel, tiled)
+        precision = None if platform == "cpu" or bfloat16 else params["precision"]
+        function, kernels = convolution.rewrite(
+            params, avals[0].shape, avals[2].shape, kernel, tiled, precision
+        )
+        kernels = [each.astype(jnp.bfloat16) for each in kernels] if bfloat16 else kernels
         inputs = [equation.invars[0], *(folding.add_weight(known, each) for each in kernels)]
         rule = _calling(function)
     elif bfloat16 and primitive in jaxprs.MATMULS:
@@ -175,6 +211,8 @@ def _rewrite(
             for name, weight in zip(equation.invars, weights, strict=True)
         ]
         rule = functools.partial(jaxprs.bind, precision=None, preferred_element_type=None)
+    elif bfloat16 and primitive is lax.add_p:
+        return equation, _in_bfloat16(jaxprs.bind)
     else:
         return equation, jaxprs.bind
     return equation.replace(invars=inputs), _in_bfloat16(rule) if bfloat16 else rule

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jostle.engine.core.classifier import Classifier
+from jostle.engine.optimise import compiling
 from jostle.engine.optimise.freeze import Frozen, freeze
 
 
@@ -19,7 +20,7 @@ class Tolerances(NamedTuple):
 
     Attributes:
         clearance: An attack run stops early once the wrong class leads by this much.
-        near_miss: A run that came this close to succeeding is repeated in float32.
+        near_miss: A run that came this close to succeeding is finished in float32.
     """
 
     clearance: float
@@ -53,6 +54,8 @@ def faster_on(device: Any) -> list[str]:
 def first_faithful(model: Classifier, sample: np.ndarray, platform: str, choices: list[str]) -> str:
     """Returns the first of `choices` that hardly changes the logits and gradients on `sample`, or `FULL`."""
 
+    options = compiling.options(jax.default_backend(), once=True)
+
     def measure(precision: str) -> tuple[np.ndarray, np.ndarray]:
         frozen = _freeze(model, len(sample), sample.shape[1:], platform, precision)
 
@@ -60,7 +63,9 @@ def first_faithful(model: Classifier, sample: np.ndarray, platform: str, choices
             logits = frozen.apply(weights, x, jnp.zeros((len(x), 2), jnp.uint32)).logits
             return jnp.sum(logits * jnp.cos(jnp.arange(logits.shape[1]))), logits
 
-        gradient, logits = jax.jit(jax.grad(total, has_aux=True))(sample, frozen.weights)
+        gradient, logits = jax.jit(jax.grad(total, has_aux=True), compiler_options=options)(
+            sample, frozen.weights
+        )
         return np.asarray(logits), np.asarray(gradient, np.float64).reshape(len(sample), -1)
 
     if not choices:

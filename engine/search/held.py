@@ -1,5 +1,6 @@
 """Lanes that wait for the host: their candidates are fetched and verified, and their runs become outcomes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from jostle.engine.attacks.kernel import Kernel
 from jostle.engine.attacks.outcomes import Candidate, Outcomes
-from jostle.engine.core import tables
+from jostle.engine.core import sharding, tables
 from jostle.engine.search.block import Ledger
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.pool import FREE, PoolState
@@ -44,16 +45,23 @@ class HeldLanes:
         return self._fetch(rows, self._lanes.state.x, self._kernel.pose(self._lanes.state))
 
     def _fetch(self, rows: np.ndarray, *arrays: Any) -> Any:
-        """Fetches a few rows at a time, so that little else is copied and one program serves any number."""
-        size = self._layout.verifier_batch
-        padded = np.resize(self.slots[rows].astype(np.int32), (-(-len(rows) // size), size))
-        parts = [_gather(arrays, jax.device_put(part, self._layout.replicated)) for part in padded]
-        return tables.take(tables.join(jax.device_get(parts)), slice(len(rows)))
+        """Fetches a few rows of each device at a time, so that one program serves any number of them."""
+        layout, size = self._layout, min(self._layout.verifier_batch, self._layout.per_device)
+        device, lane = np.divmod(self.slots[rows], layout.per_device)
+        part, place = np.divmod(tables.occurrence(device), size)
+        lanes = np.zeros((part.max() + 1, len(layout.devices), size), np.int32)
+        lanes[part, device, place] = lane
+        parts = [
+            _gather(layout.devices)(arrays, jax.device_put(each.ravel(), layout.split)) for each in lanes
+        ]
+        in_order = len(layout.devices) == 1
+        wanted = slice(len(rows)) if in_order else np.ravel_multi_index((part, device, place), lanes.shape)
+        return tables.take(tables.join(jax.device_get(parts)), wanted)
 
 
-@jax.jit
-def _gather(arrays: Any, rows: jax.Array) -> Any:
-    return tables.take(arrays, rows)
+@functools.cache
+def _gather(devices: tuple[Any, ...]) -> Any:
+    return sharding.program(tables.take, devices, 0, 2)
 
 
 class Judge:

@@ -12,11 +12,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jostle.engine.core import sharding
 from jostle.engine.core.errors import InputError, first_line
 
-_AXIS = "hosts"
 _LEAST_BYTES = 2**12
 RESUME = "if the run has an output folder, the same command resumes it"
 
@@ -34,7 +33,11 @@ class Hosts:
 
     @classmethod
     def joined(cls) -> "Hosts":
-        return cls(jax.process_count(), jax.process_index())
+        if jax.process_count() == 1:
+            return cls()
+        # A TPU pod may number its hosts in another order than their CPUs have, and messages follow the latter.
+        devices = _messengers()
+        return cls(len(devices), devices.index(_own(devices)))
 
     def exchange(self, message: bytes = b"") -> list[bytes]:
         """Returns the message of every host."""
@@ -72,22 +75,31 @@ class Hosts:
 
 
 def _all_gather(message: bytes, size: int) -> np.ndarray:
-    sharding, replicate = _channel()
+    devices = _messengers()
     row = np.frombuffer(message.ljust(size, b"\0"), np.uint8)[None]
     try:
-        rows = replicate(jax.make_array_from_process_local_data(sharding, row))
+        own = [jax.device_put(row, _own(devices))]
+        rows = jax.make_array_from_single_device_arrays((len(devices), size), sharding.split(devices), own)
+        rows = _replicate(devices)(rows)
         return np.asarray(rows.addressable_data(0))
     except (ValueError, jax.errors.JaxRuntimeError) as error:
         raise HostError(f"lost contact with another host; {RESUME}") from error
 
 
 @functools.cache
-def _channel() -> tuple[NamedSharding, Callable[[jax.Array], jax.Array]]:
-    """Returns an all-gather over one device per host: its CPU if possible, to keep accelerators free."""
+def _messengers() -> tuple[Any, ...]:
+    """Returns one device of each host, in order: its CPU if possible, to keep accelerators free."""
     by_host = {device.process_index: device for device in jax.devices()}
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         cpus = {device.process_index: device for device in jax.devices("cpu")}
         by_host = cpus if len(cpus) == len(by_host) else by_host
-    mesh = Mesh(np.array([by_host[host] for host in sorted(by_host)]), (_AXIS,))
-    replicate = jax.jit(lambda rows: rows, out_shardings=NamedSharding(mesh, PartitionSpec()))
-    return NamedSharding(mesh, PartitionSpec(_AXIS)), replicate
+    return tuple(by_host[host] for host in sorted(by_host))
+
+
+def _own(devices: tuple[Any, ...]) -> Any:
+    return next(device for device in devices if device.process_index == device.client.process_index())
+
+
+@functools.cache
+def _replicate(devices: tuple[Any, ...]) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda rows: rows, out_shardings=sharding.replicated(devices))

@@ -20,6 +20,8 @@ _RUN_KEY = 2**31 - 1
 # When the nearest break is chosen, one that holds only by rounding counts as this many times farther away.
 _UNCLEAR_PENALTY = 1.002
 _TYPICAL_LARGEST_LOGIT = 4.0
+MASKED = -1e30
+"""A logit below this rules its class out."""
 # On a model that abstains, each run weighs being accepted by a random factor between these powers of 10.
 _ACCEPTANCE_WEIGHTS = (-1.5, 1.0)
 
@@ -89,12 +91,14 @@ class Stepper:
     Attributes:
         branches: Whether to skip work that is seldom needed. An accelerator would wait for the host at each
             such branch.
+        masks: Whether the model may rule out classes with minus infinity or the lowest float.
     """
 
     kernel: Kernel[Any]
     oracle: Oracle
     classes: int
     branches: bool
+    masks: bool = True
 
     def start(self, threat: Threat, tasks: Task) -> Lane:
         """Returns running lanes that hold the first queries of these tasks."""
@@ -153,7 +157,8 @@ class Stepper:
         outputs: Outputs,
     ) -> tuple[Array, Array]:
         """Returns one lane's logits and loss, adjusted so that a refused input is no success."""
-        logits = for_loss = own = threat.criterion.for_losses(outputs.logits, jnp.maximum(*task.goal))
+        logits = _with_floor(outputs.logits) if self.masks else outputs.logits
+        logits = for_loss = own = threat.criterion.for_losses(logits, jnp.maximum(*task.goal))
         if outputs.refusal is not None:
             acceptance = -outputs.refusal / controls.refusal_unit * task.scale
             logits = losses.with_acceptance(own, task.goal, acceptance)
@@ -170,9 +175,9 @@ class Stepper:
         stats, x_adv = lane.stats, lane.state.x
         # Rounding moves the leading logits in proportion to their size, or to that of the terms which cancel
         # in them. The size of a masked class has no bearing on it.
-        size = jnp.maximum(jnp.abs(jnp.max(answer.logits)), _TYPICAL_LARGEST_LOGIT * task.scale)
+        size = jnp.maximum(jnp.abs(largest := jnp.max(answer.logits)), _TYPICAL_LARGEST_LOGIT * task.scale)
         clearance = controls.clearance * size
-        finite = jnp.all(jnp.isfinite(answer.logits))
+        finite = jnp.isfinite(largest) & ~jnp.isnan(jnp.sum(answer.logits))
         margin = jnp.where(finite, losses.margin(answer.logits, task.goal), -jnp.inf)
         clear = margin > clearance
         if self.kernel.leaves_ball:
@@ -202,6 +207,13 @@ class Stepper:
         queried = (x_adv, self.kernel.pose(lane.state))
         best_x, best_pose = tree_where(better, queried, (lane.best_x, lane.best_pose))
         return Lane(state, best_x, best_pose, answer.loss, stats)
+
+
+def _with_floor(logits: Array) -> Array:
+    """Raises masked logits, which would turn some losses into NaN, to a value well below the others."""
+    masked, fixed = logits < MASKED, lax.stop_gradient(logits)
+    lowest = jnp.min(jnp.where(masked, jnp.inf, fixed))
+    return jnp.where(masked, lowest - 8 * (jnp.max(fixed) - lowest) - jnp.abs(lowest) - 1, logits)
 
 
 def _with_key(task: Task, use: Array | int) -> Task:

@@ -1,6 +1,7 @@
 """How many lanes to run, and how to spread them over cores and devices."""
 
 import dataclasses
+import functools
 import hashlib
 import math
 import os
@@ -15,6 +16,7 @@ from jax.sharding import NamedSharding
 from jostle.engine.core import jaxprs, sharding
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.files import cache_folder, write_atomically
+from jostle.engine.optimise import compiling
 
 # The activations of one CPU worker should stay near the cache. An accelerator wants enough to be saturated,
 # and no more, since the lanes that a round cannot fill cost as much as the others.
@@ -28,7 +30,7 @@ _ASSUMED_ACCELERATOR_BYTES = 2**33
 # Workers share the interpreter lock, so beyond this many XLA's own threads make better use of the cores.
 _MAX_WORKERS = 8
 _ACCELERATOR_WORKERS = 2
-_MAX_VERIFIER_BATCH = 128
+_MAX_VERIFIER_BATCH = 512
 # A small round gets a smaller pool, down to this many lanes on all the devices together. Each size is compiled,
 # so there are few: on an accelerator each is this many times smaller than the last, and a CPU has only the
 # smallest for a round that does not fill its pools this many times.
@@ -98,10 +100,13 @@ class Layout:
             )
             for size in sizes
         ]
-        # Every step has a fixed cost, which the full size is chosen to make small.
-        fixed = self.per_device / _SMALLER
         fitting = [layout for layout in smaller if layout.capacity >= pairs] or [self]
-        return min(fitting, key=lambda each: math.ceil(runs / each.pool_size) * (fixed + each.per_device))
+        return min(fitting, key=functools.partial(self.query_cost, runs))
+
+    def query_cost(self, runs: int, fitted: "Layout") -> float:
+        """Estimates the time for one query of so many runs in a fitted layout, in steps of this one."""
+        # Every step has a fixed cost, which this layout's size was chosen to make small.
+        return math.ceil(runs / fitted.pool_size) * (1 / _SMALLER + fitted.per_device / self.per_device)
 
     def halved(self) -> "Layout | None":
         """Returns a layout that needs half the memory, if there is one."""
@@ -112,14 +117,14 @@ class Layout:
     @property
     def compiler_options(self) -> dict[str, Any]:
         if self.platform != "cpu":
-            return {}
+            return compiling.options(self.platform)
         # With a worker on every core, XLA's own threads only get in the way.
         return {"xla_cpu_prefer_vector_width": 512, "xla_cpu_multi_thread_eigen": self.workers < _cores()}
 
     @property
     def verifier_batch(self) -> int:
         """This is small, as candidates are padded to it, but large enough to reveal batch dependence."""
-        return min(max(self.per_device // 4, 2), _MAX_VERIFIER_BATCH)
+        return min(max(self.per_device // _SMALLER, min(self.per_device // 4, 8), 2), _MAX_VERIFIER_BATCH)
 
 
 def choose_layout(
@@ -142,7 +147,10 @@ def choose_layout(
     else:
         workers = _ACCELERATOR_WORKERS
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_ACCELERATOR_BYTES)
-    on_cpu, lane_bytes = devices[0].platform == "cpu", 4 * (8 * math.prod(shape) + _activations(equations))
+    on_cpu, lane_bytes = (
+        devices[0].platform == "cpu",
+        4 * (8 * (math.prod(shape) + program.out_avals[0].shape[1]) + _activations(equations)),
+    )
     if batch_size is not None:
         workers = max(count for count in range(1, workers + 1) if batch_size // len(devices) % count == 0)
         per_device = batch_size // (workers * len(devices))

@@ -14,8 +14,6 @@ from jostle.engine.core.outputs import Outputs
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.optimise.freeze import Frozen
 
-_MASKED = -1e30
-
 
 class Answer(NamedTuple):
     """The model's answers, with one row per lane. `gradient` is None if none was asked for."""
@@ -93,13 +91,7 @@ def _once(
 ) -> Answer:
     def total(x: Array) -> tuple[Array, Answer]:
         outputs = model.apply(weights, x, jax.random.key_data(keys))
-        logits = outputs.logits
-        # A class that is masked with minus infinity, or the lowest float, would turn every loss into NaN.
-        masked = logits < _MASKED
-        lowest = jnp.min(jnp.where(masked, jnp.inf, logits), axis=1, keepdims=True)
-        floor = lowest - 8 * (jnp.max(logits, axis=1, keepdims=True) - lowest) - jnp.abs(lowest) - 1
-        logits = jnp.where(masked, lax.stop_gradient(floor), logits)
-        logits, losses = score(outputs._replace(logits=logits))
+        logits, losses = score(outputs)
         return jnp.sum(losses), Answer(logits, losses, None)
 
     if not with_gradient:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jostle.engine.attacks.kernel import Task
@@ -42,7 +43,10 @@ class Tally(NamedTuple):
     best: Any
 
 
-_NO_RUNS = Tally(0, -jnp.inf, MAX_POSITIONS, jnp.inf, 0.0, 0.0, -jnp.inf)
+_INFINITY = np.float32(np.inf)
+_NO_RUNS = Tally(
+    np.int32(0), -_INFINITY, np.int32(MAX_POSITIONS), _INFINITY, np.float32(0), np.float32(0), -_INFINITY
+)
 
 
 class PoolState(NamedTuple):
@@ -131,12 +135,12 @@ class Pool:
         return jax.vmap(functools.partial(table.task, threat, inputs))(jnp.maximum(position, 0))
 
     def _empty(self, threat: Threat, inputs: Array, table: TaskTable) -> PoolState:
-        position = jnp.full(self._layout.per_device, FREE)
+        position = jnp.full(self._layout.per_device, FREE, jnp.int32)
         shapes = jax.eval_shape(
             lambda: self.stepper.start(threat, self._tasks(threat, inputs, table, position))
         )
         lanes = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return PoolState(lanes, position, Tally(*(jnp.full(len(table.row), x, type(x)) for x in _NO_RUNS)))
+        return PoolState(lanes, position, Tally(*(jnp.full(len(table.row), x) for x in _NO_RUNS)))
 
     def _advance(
         self,

@@ -1,8 +1,11 @@
 """Makes a block's runs on this host, on one thread per worker, and recovers when memory runs out."""
 
+import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -19,21 +22,23 @@ from jostle.engine.core.findings import Finding
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.optimise.freeze import Frozen, as_given
 from jostle.engine.optimise.precision import PRECISIONS, frozen_at
-from jostle.engine.search.block import Ledger
+from jostle.engine.search.block import Block, Ledger
 from jostle.engine.search.dealer import Dealer
 from jostle.engine.search.held import Judge
-from jostle.engine.search.lanes import Controls, Stepper
+from jostle.engine.search.lanes import MASKED, Controls, Stepper
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.options import SearchOptions
 from jostle.engine.search.oracle import Oracle
 from jostle.engine.search.pool import Pool
 from jostle.engine.search.state import SearchState
 from jostle.engine.search.tasks import ResidentInputs, task_table
-from jostle.engine.search.worker import Arguments, Worker
+from jostle.engine.search.worker import Arguments, Stopwatch, Worker
 from jostle.engine.threats import Threat
 from jostle.engine.verify.verifier import Verifier
 
 _TICK_SECONDS = 0.2
+_FEW_CLASSES = 100
+_COMPILE_SECONDS = 5.0
 # Rewriting a model may change its logits by this share of their range, for rounding.
 _REWRITE_TOLERANCE = 1e-3
 
@@ -88,8 +93,13 @@ class Runner:
         self.spent, self.layout, self.queries = PassCounts(), layout, 0
         self._threat, self._state, self._verifier, self._options = threat, state, verifier, options
         self._passes, self._reports_often, self._capacity = passes, reports_often, layout.capacity
+        # Looking for masked classes at every step is costly only where there are many classes.
+        self._masks = state.classes <= _FEW_CLASSES or bool(np.any(state.clean_logits < MASKED))
         self._inputs: ResidentInputs | None = None
         self._workers: dict[tuple[Kernel[Any], GradientSource, str, Layout], list[Worker]] = {}
+        self._lost: dict[tuple[Any, ...], float] = collections.defaultdict(float)
+        # An accelerator serves its workers in turn, so it is busy whenever any of them is on a trip.
+        self._stepping = Stopwatch(layout.workers if layout.platform == "cpu" else 1)
         self._lock, self._stop = threading.Lock(), threading.Event()
 
     def run(self, work: Round, precision: str, ledger: Ledger, positions: range) -> Generator[int]:
@@ -103,7 +113,7 @@ class Runner:
             wanted = ledger.wanted(start)
             if not (runs := wanted.before(positions.stop) - wanted.before(start)):
                 break
-            layout = self.layout.fitted(runs, max(ledger.block.pairs, len(ledger.block.runs.name)))
+            layout = self._fitted((work.kernel, work.source, precision), ledger.block, runs)
             dealer = Dealer(ledger, range(start, positions.stop), layout.workers)
             with contextlib.suppress(_OutOfMemory):
                 yield from self._drive_all(work, precision, layout, dealer)
@@ -113,6 +123,31 @@ class Runner:
             start = dealer.done
             ledger.skip_known()
         yield positions.stop
+
+    def _fitted(self, program: tuple[Any, ...], block: Block, runs: int) -> Layout:
+        """Chooses the size of the pools for so many runs of a block.
+
+        An accelerator takes long to compile, so it keeps to the sizes that it has until they have lost it as
+        much time as another would take to compile.
+        """
+        pairs, cost = max(block.pairs, len(block.runs.name)), functools.partial(self.layout.query_cost, runs)
+        best = self.layout.fitted(runs, pairs)
+        ready = {
+            key[-1]: workers[0]
+            for key, workers in self._workers.items()
+            if key[:-1] == program and key[-1].capacity >= pairs
+        }
+        if best.platform == "cpu" or best in ready or not ready:
+            return best
+        layout = min(ready, key=cost)
+        seconds = (
+            math.ceil(runs / layout.pool_size) * block.runs.queries.mean() / ready[layout].steps_per_second
+        )
+        self._lost[program] += seconds * (1 - cost(best) / cost(layout))
+        if self._lost[program] < _COMPILE_SECONDS:
+            return layout
+        del self._lost[program]
+        return best
 
     def _shrink(self, work: Round) -> None:
         """Halves the lanes, and lets go of everything that was made for the old number."""
@@ -168,7 +203,7 @@ class Runner:
         other = source.gradient_model
         gradient_model = None if other is None else self._frozen(other, layout, precision)
         oracle = Oracle(source, self._frozen(source.model, layout, precision), gradient_model)
-        stepper = Stepper(work.kernel, oracle, state.classes, branches=layout.platform == "cpu")
+        stepper = Stepper(work.kernel, oracle, state.classes, layout.platform == "cpu", self._masks)
         pool = owner.cached(("pool", layout, stepper), lambda: Pool(stepper, layout))
         weights = owner.cached(
             ("weights", layout.devices, oracle), lambda: jax.device_put(oracle.weights, layout.replicated)
@@ -183,7 +218,9 @@ class Runner:
         arguments = Arguments(weights, threat, controls, self._inputs.array, table)
 
         is_new = (key := (work.kernel, source, precision, layout)) not in self._workers
-        workers = self._workers.setdefault(key, [Worker(pool, layout) for _ in range(layout.workers)])
+        workers = self._workers.setdefault(
+            key, [Worker(pool, layout, self._stepping) for _ in range(layout.workers)]
+        )
         for worker in workers:
             worker.begin(arguments, dealer, judge, self._reports_often)
         if is_new:
@@ -227,7 +264,7 @@ class Runner:
                     self.spent.backwards += effort.lane_steps * cost[1]
                     self.spent.idle += (effort.lane_steps - effort.queries) * sum(cost)
                     self.spent.rejected += effort.rejected
-                    self.spent.stepping_seconds += effort.seconds / worker.layout.workers
+                    self.spent.stepping_seconds = self._stepping.seconds
                     self.queries += effort.queries
 
     def _note(self, finding: Finding) -> None:

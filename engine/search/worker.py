@@ -1,6 +1,7 @@
 """The host's side of one pool: it sends the pool on trips, and turns what the pool reports into outcomes."""
 
 import math
+import threading
 import time
 from typing import Any, NamedTuple
 
@@ -38,21 +39,44 @@ class Arguments(NamedTuple):
 
 
 class Effort(NamedTuple):
-    """What one trip cost: the steps of all the lanes, those of the running ones, and the time."""
+    """What one trip cost: the steps of all the lanes, those of the running ones, and rejected candidates."""
 
     lane_steps: int
     queries: int
-    seconds: float
     rejected: int
 
 
-class Worker:
-    """Drives one pool of lanes. Only one thread uses it."""
+class Stopwatch:
+    """Adds up the time that threads spend inside it. It runs at full speed while `parallel` of them do."""
 
-    def __init__(self, pool: Pool, layout: Layout) -> None:
-        self.layout, self._pool = layout, pool
+    def __init__(self, parallel: int) -> None:
+        self.seconds, self._parallel, self._inside, self._since = 0.0, parallel, 0, 0.0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._change(1)
+
+    def __exit__(self, *_: object) -> None:
+        self._change(-1)
+
+    def _change(self, threads: int) -> None:
+        with self._lock:
+            now = time.perf_counter()
+            self.seconds += (now - self._since) * min(self._inside / self._parallel, 1)
+            self._inside, self._since = self._inside + threads, now
+
+
+class Worker:
+    """Drives one pool of lanes. Only one thread uses it.
+
+    Attributes:
+        steps_per_second: The speed of its last trip.
+    """
+
+    def __init__(self, pool: Pool, layout: Layout, stepping: Stopwatch) -> None:
+        self.layout, self._pool, self._stepping = layout, pool, stepping
         self._state: PoolState | None = None
-        self._steps_per_second = _FIRST_STEPS / _OVERRUN / _TRIP_SECONDS[0]
+        self.steps_per_second = _FIRST_STEPS / _OVERRUN / _TRIP_SECONDS[0]
         # For each field of the queue, what was last sent and its copy on the devices.
         self._sent: dict[str, tuple[np.ndarray, jax.Array]] = {}
 
@@ -75,7 +99,7 @@ class Worker:
     def trip(self) -> Effort | None:
         """Asks for work if need be, makes a trip and reports it. Returns None once nothing is left to do."""
         layout, dealer = self.layout, self._dealer
-        steps = self._steps_per_second * np.clip(time.perf_counter() - self._started, *_TRIP_SECONDS)
+        steps = self.steps_per_second * np.clip(time.perf_counter() - self._started, *_TRIP_SECONDS)
         hungry = [
             i for i, dealt in enumerate(self._ranges) if not dealt and self._busy[i] < layout.per_device
         ]
@@ -88,10 +112,11 @@ class Worker:
             self._report(MAX_POSITIONS)
             return None
         started = time.perf_counter()
-        trips = self._advance(min(math.ceil(_OVERRUN * steps), MAX_POSITIONS // layout.per_device))
+        with self._stepping:
+            trips = self._advance(min(math.ceil(_OVERRUN * steps), MAX_POSITIONS // layout.per_device))
         seconds, self._reported = time.perf_counter() - started, False
         if trips.steps.any():
-            self._steps_per_second = trips.steps.max() / seconds
+            self.steps_per_second = trips.steps.max() / seconds
         rejected, unfinished = (
             0,
             min(trips.first.min(), *(dealt.start for dealt in self._ranges if dealt), MAX_POSITIONS),
@@ -106,7 +131,7 @@ class Worker:
         self._busy = trips.running + self._resume.reshape(len(layout.devices), -1).sum(axis=1)
         if self._reports_often or trips.held.any():
             self._report(int(unfinished))
-        return Effort(int(trips.steps.sum()) * layout.per_device, int(trips.queries.sum()), seconds, rejected)
+        return Effort(int(trips.steps.sum()) * layout.per_device, int(trips.queries.sum()), rejected)
 
     def _advance(self, max_steps: int) -> Trip:
         """Runs the pool on what is left of each device's range. Returns arrays with a row per device."""

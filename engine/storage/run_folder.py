@@ -23,6 +23,7 @@ from jostle.engine.search.runner import PassCounts
 from jostle.engine.storage import array_folder, breaks, result_io
 from jostle.engine.storage.checkpoint import Checkpointer, State, read_state
 from jostle.engine.storage.location import MANIFEST, PROGRESS, REPLACEMENT, STATE, locate
+from jostle.engine.storage.schemas import PROGRESS_STATE
 from jostle.engine.storage.termination import unwinding_on_sigterm
 
 
@@ -43,6 +44,14 @@ class RunFolder:
         self.checkpointer: Checkpointer | None = None
         self.breaks: Iterable[Outcomes] = ()
         self._saved = False
+
+    def saved_precision(self) -> str:
+        """Returns the precision of the run that the folder holds, if it holds one that can be read."""
+        with contextlib.suppress(InputError):
+            if self.location.has_result:
+                return str(result_io.read_settings(self.location)["precision"])
+            return str(PROGRESS_STATE.read(self.path / STATE)["settings"]["precision"])
+        return ""
 
     def finished_result(self) -> Result | None:
         """Returns the saved result if it has this run's settings, and today's code made it."""

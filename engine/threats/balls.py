@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, Self
 
 import jax
@@ -195,15 +195,18 @@ class Linf(Ball):
         radius = np.float32(eps)
         return np.nextafter(radius, np.float32(np.inf)) if float(radius) < eps else radius
 
-    def candidates(self, x: np.ndarray, x_adv: np.ndarray, eps: np.ndarray) -> list[np.ndarray]:
-        # The first version stays within `eps` of the data as it was before it became float32. The second
-        # reaches the very edge, where a model that quantises its input may have one more level.
-        x, eps = x.astype(np.float64), eps.reshape(-1, *[1] * (x.ndim - 1))
-        forms = []
-        for reach in (np.maximum(eps - _ROUNDING / 2 * np.abs(x), 0), eps):
-            form = np.clip(x_adv, x - reach, x + reach).astype(np.float32)
-            forms.append(np.where(np.abs(form - x) > reach, np.nextafter(form, x.astype(np.float32)), form))
-        return forms
+    def candidates(self, x: np.ndarray, x_adv: np.ndarray, eps: np.ndarray) -> Iterator[np.ndarray]:
+        # The first version keeps a few roundings from the edge, so it is within `eps` of the data as it was
+        # before it became float32.
+        eps = eps.reshape(-1, *[1] * (x.ndim - 1))
+        reach = np.abs(x)
+        reach *= np.float32(-2 * _ROUNDING)
+        reach += (eps * (1 - 4 * _ROUNDING)).astype(np.float32)
+        np.maximum(reach, 0, out=reach)
+        yield np.minimum(np.maximum(x_adv, x - reach), np.add(x, reach, out=reach), out=reach)
+        # The second reaches the very edge, where a model that quantises its input may have one more level.
+        form = np.clip(x_adv, x - eps, x + eps).astype(np.float32)
+        yield np.where(np.abs(np.subtract(form, x, dtype=np.float64)) > eps, np.nextafter(form, x), form)
 
     def sample(self, key: Array, x: Array, eps: Array) -> Array:
         return self.project(x, x + eps * jax.random.uniform(key, x.shape, x.dtype, -1, 1), eps)

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self, TypeGuard, TypeVar
 
 import jax
@@ -188,7 +188,7 @@ class Threat:
         radius = np.float32(eps)
         return np.nextafter(radius, np.float32(0)) if float(radius) > eps else radius
 
-    def candidates(self, x: np.ndarray, x_adv: np.ndarray, eps: np.ndarray) -> list[np.ndarray]:
+    def candidates(self, x: np.ndarray, x_adv: np.ndarray, eps: np.ndarray) -> Iterable[np.ndarray]:
         """Returns versions of a batch, rounded into the threat set, for the verifier to try in order."""
         return [x_adv]
 

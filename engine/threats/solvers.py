@@ -1,6 +1,7 @@
 """The numerical routines behind the exact projections. None of them sorts, which is slow under XLA."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,8 @@ from jax import Array, lax
 
 TINY = float(np.finfo(np.float32).tiny)
 BISECTIONS = 26
+# An accelerator would wait for the host at every test for convergence, so it takes this many steps instead.
+_NEWTON_STEPS = 10
 
 
 def scale_to_unit_max(vector: Array) -> Array:
@@ -28,8 +31,18 @@ def fill_level(slopes: Array, caps: Array, total: Array, most: float) -> Array:
         return jnp.clip(left / jnp.maximum(jnp.sum(jnp.where(full, 0, slopes)), TINY), t, most)
 
     t = jnp.minimum(total / jnp.maximum(jnp.sum(slopes), TINY), most)
-    start = (jnp.full_like(t, -1), t)
-    return lax.while_loop(lambda pair: pair[1] > pair[0], lambda pair: (pair[1], newton(pair[1])), start)[1]
+
+    def until_exact(t: Array) -> Any:
+        start = (jnp.full_like(t, -1), t)
+        return lax.while_loop(lambda pair: pair[1] > pair[0], lambda pair: (pair[1], newton(pair[1])), start)[
+            1
+        ]
+
+    def fixed_steps(t: Array) -> Any:
+        return lax.fori_loop(0, _NEWTON_STEPS, lambda _, t: newton(t), t)
+
+    level: Array = lax.platform_dependent(t, cpu=until_exact, default=fixed_steps)
+    return level
 
 
 def bisect(fits: Callable[[Array], Array], high: Array) -> tuple[Array, Array]:

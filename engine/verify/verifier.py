@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jostle.engine.core import jax_compat
+from jostle.engine.core import jax_compat, sharding
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.data import Dataset
 from jostle.engine.core.logits import rows_differ
@@ -88,22 +88,30 @@ class Verifier:
         batch: int,
         threads: int = 1,
         compiler_options: dict[str, Any] | None = None,
+        devices: tuple[Any, ...] = (),
     ) -> None:
+        """Each of `devices` takes `batch` rows at a time. By default only the first device is used."""
+        devices = devices or tuple(jax.local_devices()[:1])
         self.forwards = 0
-        self.batch, self._threads = batch, threads
+        self.batch, self._threads, self._rows = batch * len(devices), threads, sharding.split(devices)
+        self._placement = (batch, threads, compiler_options, devices)
         self._model, self._threat, self._data, self._seed = model, threat, data, seed
         self.selection_draws = _SELECTION_DRAWS if model.stochastic else 1
         self._lock, shape = threading.Lock(), data.inputs.shape
-        build = functools.partial(_compile, model, batch, shape, compiler_options)
-        self._run = model.cached(("verifier", batch, shape), build)
+        build = functools.partial(_compile, model, batch, shape, compiler_options, devices)
+        self._run = model.cached(("verifier", batch, shape, devices), build)
 
     def scores(self, x: np.ndarray, keys: np.ndarray, draws: int = 1) -> Scores:
         """Runs the model on each row of `x`, `draws` times. Draw `i` folds `i` into the row's key data."""
         parts = []
         for start in range(0, len(x), self.batch):
-            rows = np.minimum(np.arange(start, start + self.batch), len(x) - 1)
-            arguments = (x[rows], keys[rows]) if draws == 1 else jax.device_put((x[rows], keys[rows]))
-            parts.append([self._run(*arguments, np.uint32(i)) for i in range(draws)])
+            rows: Any = slice(start, start + self.batch)
+            if start + self.batch > len(x):
+                rows = np.minimum(np.arange(start, start + self.batch), len(x) - 1)
+            arguments = (x[rows], keys[rows])
+            if draws > 1 or self._rows.num_devices > 1:
+                arguments = jax.device_put(arguments, self._rows)
+            parts.append([self._run(np.uint32(i), *arguments) for i in range(draws)])
         with self._lock:
             self.forwards += len(parts) * self.batch * draws
         joined = np.concatenate([np.stack(part, axis=1) for part in parts])[: len(x)]
@@ -126,7 +134,7 @@ class Verifier:
         x[1::2] = np.clip(0.9 * x[1::2] + 0.1 * noise, *self._threat.bounds or (None, None))
         own = self
         if model is not self._model:
-            own = Verifier(model, self._threat, self._data, self._seed, self.batch)
+            own = Verifier(model, self._threat, self._data, self._seed, *self._placement)
         rows = min(batch, max(self.batch, 4))
         expected = own.scores(x[:rows], keys[:rows]).logits[:, 0]
         found = forward(x, np.asarray(_draw_keys(keys, np.uint32(0))) if model.stochastic else keys)
@@ -195,17 +203,25 @@ def _draw_keys(key_data: Any, draw: Any) -> Array:
 
 
 def _compile(
-    model: Classifier, batch: int, shape: tuple[int, ...], options: dict[str, Any] | None
+    model: Classifier,
+    batch: int,
+    shape: tuple[int, ...],
+    options: dict[str, Any] | None,
+    devices: tuple[Any, ...],
 ) -> Callable[..., Array]:
     """Returns a program whose outputs are the logits, with the score for refusal as a last column."""
     trace = model.trace(batch, shape)
     program = trace.program
 
-    def forward(weights: list[Array], x: Array, key_data: Array, draw: Array) -> Array:
+    def forward(weights: list[Array], draw: Array, x: Array, key_data: Array) -> Array:
         logits, *rest = jax_compat.eval_jaxpr(program.jaxpr, weights, x, _draw_keys(key_data, draw))
         return jnp.column_stack([logits, jnp.zeros(batch) if trace.outputs.refusal is None else rest[0]])
 
-    # If the user's weights stayed on another device, or sharded, the inputs would be moved there too.
-    weights = jax.device_put(list(program.consts), jax.local_devices()[0])
-    lowered = jax.jit(forward).lower(weights, *program.in_avals, jax.ShapeDtypeStruct((), jnp.uint32))
+    weights = jax.device_put(list(program.consts), sharding.replicated(devices))
+    rows = (
+        jax.ShapeDtypeStruct((batch * len(devices), *each.shape[1:]), each.dtype) for each in program.in_avals
+    )
+    lowered = sharding.program(forward, devices, 2, 2).lower(
+        weights, jax.ShapeDtypeStruct((), jnp.uint32), *rows
+    )
     return functools.partial(lowered.compile(options or None), weights)

@@ -11,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ from jostle.experiments.flags.data import framing_from, model_and_examples
 from jostle.experiments.flags.threat import threat_from
 from jostle.models.store import MANIFEST, is_imported, save_model
 
-OURS, COMPILED = "jostle", "torch.compile"
+OURS, PLAIN, COMPILED = "jostle", "PyTorch loop", "torch.compile"
+READY = "ready"
 Report = dict[str, Any]
 _HERE = Path(__file__).resolve().parent
 _MODULES = {"adv-lib": "adv_lib", COMPILED: "torch"}
@@ -57,21 +59,57 @@ class Contest:
 
     def measure(self, contender: str, **settings: Any) -> Report:
         """Runs one measurement in a new process with empty compilation caches, and returns its figures."""
-        path = self.folder / "job.json"
-        path.write_text(json.dumps({**self.job, **settings, "contender": contender}))
-        script = _HERE / ("ours.py" if contender == OURS else "torch_peers.py")
-        inductor_cache = str(self.folder / "inductor")
-        fresh = {"JAX_ENABLE_COMPILATION_CACHE": "false", "TORCHINDUCTOR_CACHE_DIR": inductor_cache}
-        if devices := settings.get("devices"):
+        with Contender({**self.job, **settings, "contender": contender}, self.folder) as process:
+            return process.report()
+
+
+class Contender:
+    """The process of one measurement, with empty compilation caches. It is stopped when its context ends.
+
+    A measurement may print `READY` once it has compiled, and then wait for its turn: the end of its input.
+    """
+
+    def __init__(self, job: dict[str, Any], folder: Path) -> None:
+        self._name, self._folder = job["contender"], Path(tempfile.mkdtemp(dir=folder))
+        (path := self._folder / "job.json").write_text(json.dumps(job))
+        script = _HERE / ("ours.py" if self._name == OURS else "torch_peers.py")
+        fresh = {"JAX_ENABLE_COMPILATION_CACHE": "false", "TORCHINDUCTOR_CACHE_DIR": str(self._folder)}
+        if devices := job.get("devices"):
             fresh["JAX_NUM_CPU_DEVICES"] = str(devices)
-        done = subprocess.run(
-            [sys.executable, "-P", script, path], capture_output=True, text=True, env=os.environ | fresh
-        )
-        if done.returncode:
-            cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-            raise InputError(f"{contender} failed: {cause}")
-        report: Report = json.loads(done.stdout.splitlines()[-1])
+        with (self._folder / "out").open("w") as out, (self._folder / "errors").open("w") as errors:
+            command = [sys.executable, "-P", "-u", script, path]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=out, stderr=errors, env=os.environ | fresh
+            )
+
+    def __enter__(self) -> "Contender":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def wait_until_ready(self, deadline: float) -> None:
+        """Returns when it waits for its turn or has ended. It is stopped at `deadline`, by `perf_counter`."""
+        while self._process.poll() is None and self._last_line("out") != READY:
+            if time.perf_counter() > deadline:
+                self._process.kill()
+            time.sleep(0.1)
+
+    def report(self, seconds: float | None = None) -> Report:
+        """Gives it its turn, of at most so many seconds, and returns its figures."""
+        try:
+            self._process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+        if status := self._process.wait():
+            cause = "it was stopped for lack of time or memory" if status < 0 else self._last_line("errors")
+            raise InputError(f"{self._name} failed: {cause or f'exit status {status}'}")
+        report: Report = json.loads(self._last_line("out"))
         return report
+
+    def _last_line(self, name: str) -> str:
+        return (self._folder / name).read_text(errors="replace").strip().rpartition("\n")[2]
 
 
 @contextlib.contextmanager

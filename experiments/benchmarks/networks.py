@@ -1,4 +1,4 @@
-"""CIFAR networks in PyTorch, with random weights, for timing: `--model=networks.py:wide_resnet_28_10`."""
+"""Networks in PyTorch, with random weights, for timing: `--model=networks.py:wide_resnet_28_10`."""
 
 import itertools
 
@@ -42,3 +42,49 @@ def preact_resnet_18() -> nn.Module:
 
 def wide_resnet_28_10() -> nn.Module:
     return _network(16, (160, 320, 640), 4)
+
+
+def net_a() -> nn.Module:
+    """The small MNIST network of Wong and Kolter (2018)."""
+    torch.manual_seed(0)
+    convolutions = [nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()]
+    return nn.Sequential(
+        *convolutions, nn.Flatten(), nn.Linear(1568, 100), nn.ReLU(), nn.Linear(100, 10)
+    ).eval()
+
+
+class _TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.mix = heads, nn.Linear(width, width)
+        self.project = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.project(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(query, key, value)
+        x = x + self.mix(attended.transpose(1, 2).flatten(2))
+        return torch.add(x, self.mlp(x))
+
+
+class _VisionTransformer(nn.Module):
+    def __init__(self, width: int, heads: int, depth: int) -> None:
+        super().__init__()
+        self.embed, self.positions = nn.Conv2d(3, width, 16, 16), nn.Parameter(0.02 * torch.randn(196, width))
+        self.blocks = nn.Sequential(
+            *(_TransformerBlock(width, heads) for _ in range(depth)), nn.LayerNorm(width)
+        )
+        self.head = nn.Linear(width, 1000)
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens = self.embed(x).flatten(2).transpose(1, 2) + self.positions
+        logits: Tensor = self.head(self.blocks(tokens).mean(1))
+        return logits
+
+
+def vit_small() -> nn.Module:
+    """ViT-S/16 for 224x224 images, with mean pooling."""
+    torch.manual_seed(0)
+    return _VisionTransformer(384, 6, 12).eval()

@@ -26,7 +26,8 @@ from jostle.engine.results.result import Result, Status
 from jostle.engine.search.layout import size_key
 from jostle.engine.threats import THREATS
 from jostle.experiments import loading
-from jostle.experiments.benchmarks import flops
+from jostle.experiments.benchmarks import flops, traces
+from jostle.experiments.benchmarks.contest import READY
 from jostle.experiments.datasets import sources
 
 Job = dict[str, Any]
@@ -116,13 +117,46 @@ def _distances(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarr
     return {"distances": result.distances.tolist(), "queries": queries}
 
 
-_MEASURES = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength, "distances": _distances}
+def _take_turn(call: Callable[[], Result]) -> tuple[Result, Job]:
+    """Compiles with a first call, waits for this process's turn, and returns the faster of two more calls."""
+    first = call().cost
+    print(READY)
+    sys.stdin.read()
+    best = min((call() for _ in range(2)), key=lambda result: result.cost.seconds)
+    figures = {"seconds": best.cost.seconds, "first_seconds": first.seconds, "batch_size": best.cost.lanes}
+    return best, figures | {"precision": best.settings["precision"]} | _efficiency(best)
+
+
+def _restarts(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
+    """The rate of a whole evaluation with many restarts, and the share of it in which the device works."""
+    call = functools.partial(run, x=x, y=np.asarray(model(x)).argmax(axis=1), **_pgd(job, job["restarts"]))
+    result, figures = _take_turn(call)
+    # Only the steps of running lanes count, and not the query that tests the last iterate.
+    runs = (result.cost.backwards - result.cost.idle / 2) / (job["steps"] + 1) / result.cost.seconds
+    traced, busy = traces.busy_seconds(call, Path(job["profile"]))
+    figures |= {"gradients_per_second": runs * job["steps"], "runs_per_second": runs}
+    return figures | {"busy": busy and busy / traced.cost.seconds, **_peak_memory()}
+
+
+def _auto(model: Classifier, run: Run, job: Job, x: np.ndarray, y: np.ndarray) -> Job:
+    result, figures = _take_turn(functools.partial(run, x=x[: job["examples"]], y=y[: job["examples"]]))
+    return figures | {"survivors": int(result.robust().sum()), "passes": result.cost.passes}
+
+
+_MEASURES = {
+    "restarts": _restarts,
+    "auto": _auto,
+    "rate": _gradient_rate,
+    "sweep": _sweep,
+    "strength": _strength,
+    "distances": _distances,
+}
 
 
 def main(job: Job) -> Job:
     """Runs the measurement that a job names, and returns its figures."""
     x, y, _ = sources.examples_from(job["data"])
-    model, threat = loading.model_from(job["model"]), THREATS[job["norm"]](job["bounds"])
+    model, threat = loading.model_from(job["model"], lambda: x.shape[1:]), THREATS[job["norm"]](job["bounds"])
     run = functools.partial(evaluate, model, threat=threat, eps=job["eps"], seed=job["seed"])
     machine = f"{jax.devices()[0].device_kind}; {os.cpu_count()} {platform.machine()} cores"
     measure = _MEASURES[job["measure"]]

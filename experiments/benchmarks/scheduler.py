@@ -43,34 +43,39 @@ def _linear(shape: tuple[int, ...], classes: int, examples: int) -> tuple[Classi
 
 
 def _bare_rate(model: Classifier, shape: tuple[int, ...], batch: int, threads: int = 1) -> float:
-    """Returns the gradients a second of a jitted loop of PGD steps on jostle's rewritten model."""
+    """Returns the gradients a second of a jitted loop of PGD restarts, which tests and keeps nothing."""
     frozen = frozen_at(model, batch, shape, jax.default_backend(), FULL)
 
-    def loss(weights: Any, x: Array) -> Array:
-        return -jax.nn.log_softmax(frozen.apply(weights, x, jnp.zeros((batch, 2), np.uint32)).logits)[
-            :, 0
-        ].sum()
+    def loss(weights: Any, x: Array, y: Array) -> Array:
+        logits = frozen.apply(weights, x, jnp.zeros((batch, 2), np.uint32)).logits
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], axis=1).sum()
 
-    def attack(weights: Any, x: Array, steps: int) -> Any:
+    def attack(weights: Any, x: Array, y: Array, restarts: int) -> Any:
         def step(_: int, x_adv: Array) -> Array:
-            moved = x_adv + 0.01 * jnp.sign(jax.grad(loss, 1)(weights, x_adv))
+            moved = x_adv + 0.01 * jnp.sign(jax.grad(loss, 1)(weights, x_adv, y))
             return jnp.clip(jnp.clip(moved, x - 0.1, x + 0.1), 0, 1)
 
-        return jax.lax.fori_loop(0, steps, step, x)
+        def restart(number: int, total: Array) -> Any:
+            start = x + jax.random.uniform(jax.random.key(number), x.shape, x.dtype, -0.1, 0.1)
+            return total + jax.lax.fori_loop(0, _STEPS, step, start)
+
+        return jax.lax.fori_loop(0, restarts, restart, x)
 
     options = choose_layout(model, shape, None).compiler_options if threads > 1 else {}
     program = jax.jit(attack, compiler_options=options | frozen.compiler_options)
     x = jax.device_put(np.random.default_rng(0).random((batch, *shape), np.float32))
 
-    def seconds(steps: int) -> float:
+    y = jnp.zeros(batch, int)
+
+    def seconds(restarts: int) -> float:
         with concurrent.futures.ThreadPoolExecutor(threads) as executor:
             calls = functools.partial(
-                executor.map, lambda _: program(frozen.weights, x, steps).block_until_ready()
+                executor.map, lambda _: program(frozen.weights, x, y, restarts).block_until_ready()
             )
             return min(timeit.repeat(lambda: list(calls(range(threads))), number=1, repeat=3))
 
-    steps = int(0.5 * _STEPS / seconds(_STEPS)) + 1
-    return threads * batch * steps / seconds(steps)
+    restarts = int(0.5 / seconds(1)) + 1
+    return threads * batch * restarts * _STEPS / seconds(restarts)
 
 
 def _best_cost(run: Callable[[], Any]) -> Cost:

@@ -10,6 +10,7 @@ import importlib.util
 import json
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -139,23 +140,30 @@ def _adv_lib(model: Counted, job: Job, eps: float) -> BatchAttack:
     )
 
 
-def _compiled_loop(model: Counted, job: Job, eps: float) -> BatchAttack:
-    """The fastest plain PGD that PyTorch offers: compiled, channels last, at the precision of jostle."""
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job["precision"] != "float32"
+def _loop(model: Counted, job: Job, eps: float) -> BatchAttack:
+    """Plain PGD with PyTorch's defaults, or at its fastest: compiled, channels last, at jostle's precision."""
     step: float = eps * job["step_fraction"]
-    network = model.inner.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    fastest = job["contender"] == "torch.compile"
+    layout = torch.channels_last if fastest else torch.contiguous_format
+    network = model.inner.to(memory_format=layout)  # type: ignore[call-overload]
+    if fastest:
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = (
+            job["precision"] != "float32"
+        )
 
-    @torch.compile(dynamic=False)
+    @torch.compile(dynamic=False, disable=not fastest)
     def loss(x: Tensor, y: Tensor) -> Tensor:
-        with torch.autocast(job["device"], torch.bfloat16, enabled=job["precision"] == "bfloat16"):
+        with torch.autocast(
+            job["device"], torch.bfloat16, enabled=fastest and job["precision"] == "bfloat16"
+        ):
             return functional.cross_entropy(network(x), y, reduction="sum")
 
-    @torch.compile(dynamic=False)
+    @torch.compile(dynamic=False, disable=not fastest)
     def take_step(x_adv: Tensor, gradient: Tensor, x: Tensor) -> Tensor:
         return (x_adv + step * gradient.sign()).clamp(x - eps, x + eps).clamp(0, 1)
 
     def attack(x: Tensor, y: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=layout)
         x_adv = (x + torch.empty_like(x).uniform_(-eps, eps)).clamp(0, 1)
         for _ in range(job["steps"]):
             (gradient,) = torch.autograd.grad(loss(x_adv.requires_grad_(), y), x_adv)
@@ -169,7 +177,8 @@ _CONTENDERS = {
     "torchattacks": _torchattacks,
     "foolbox": _foolbox,
     "adv-lib": _adv_lib,
-    "torch.compile": _compiled_loop,
+    "PyTorch loop": _loop,
+    "torch.compile": _loop,
 }
 
 
@@ -214,8 +223,23 @@ def _gradient_rate(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
     return {
         "gradients_per_second": timed(best, job["steps"], job["timings"] * job["seconds"]),
         "batch_size": best,
-        "compile_seconds": batch / warm_up * (build is _compiled_loop),
+        "compile_seconds": batch / warm_up * (job["contender"] == "torch.compile"),
     }
+
+
+def _restarts(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
+    """Compiles, waits for this process's turn, and takes the best rate of a few runs on a full batch."""
+    attack, rows = (
+        _CONTENDERS[job["contender"]](model, job, job["eps"][0]),
+        torch.arange(job["batch_size"]) % len(x),
+    )
+    timer = timeit.Timer(lambda: attack(x[rows], y[rows]).sum().item())
+    first = timer.timeit(1)
+    print("ready")
+    sys.stdin.read()
+    runs = len(rows) / min(timer.repeat(3, 1))
+    figures = {"gradients_per_second": runs * job["steps"], "runs_per_second": runs}
+    return figures | {"first_seconds": first, "batch_size": len(rows), "torch": torch.__version__}
 
 
 def _sweep(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
@@ -300,7 +324,13 @@ def _distances(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
     return {"distances": watched.distances.tolist(), "queries": queries - watched.left}
 
 
-_MEASURES = {"rate": _gradient_rate, "sweep": _sweep, "strength": _strength, "distances": _distances}
+_MEASURES = {
+    "restarts": _restarts,
+    "rate": _gradient_rate,
+    "sweep": _sweep,
+    "strength": _strength,
+    "distances": _distances,
+}
 
 
 def main(job: Job) -> Job:

@@ -7,6 +7,7 @@ proves a lower bound on robust accuracy.
 
 from jostle.engine.api.certify import certify
 from jostle.engine.api.evaluate import evaluate
+from jostle.engine.api.join_hosts import join_hosts
 from jostle.engine.api.perturb import perturb
 from jostle.engine.api.shift import measure_shift
 from jostle.engine.api.union import evaluate_union
@@ -121,6 +122,7 @@ __all__ = [
     "evaluate",
     "evaluate_union",
     "from_torch",
+    "join_hosts",
     "load_certificate",
     "load_model",
     "load_result",

@@ -94,7 +94,7 @@ def gradient_arms(threat: Ball, source: GradientSource) -> list[Arm]:
         *_noisy_arms(threat),
     ]
     if threat.sparse:
-        kernel = ShrinkingL1APGDKernel()
+        kernel = ShrinkingL1APGDKernel((_MARGIN,))
         arms.append(Arm("APGD", kernel, config.L1_APGD_QUERIES, [[_MARGIN]], config.L1_APGD_RANKS))
     return [arm.through(source) for arm in arms]
 

@@ -3,10 +3,13 @@
 That form is NHWC with an HWIO kernel, no dilation, and enough output channels to fill the vector
 registers. The input gradient of a convolution is not in that form, and neither is a layer with few
 channels. Both get there by computing a block of neighbouring output pixels as the channels of one
-convolution, with a larger kernel that is built once.
+convolution, with a larger kernel that is built once. On a GPU, cuDNN needs the same for layers with few
+channels: without it, the input gradient of a vision transformer's first layer takes six times as long as all
+the rest of the model.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -98,7 +101,7 @@ class _Plan(NamedTuple):
         kernel = np.pad(kernel, [(0, 0), (0, -columns.width % fold), *[(0, 0)] * 4])
         return kernel.reshape(rows.width, -1, fold * inputs, rows.size * columns.size * outputs)
 
-    def run(self, x: Array, kernel: Array) -> Array:
+    def run(self, x: Array, kernel: Array, precision: Any = None) -> Array:
         rows, columns = self
         strides, padding = (rows.stride, columns.stride), [rows.padding, columns.padding]
         fold = self._fold(x.shape[-1])
@@ -108,7 +111,9 @@ class _Plan(NamedTuple):
             x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), *((*pair, 0) for pair in padding), (0, 0, 0)])
             x = x.reshape(*x.shape[:2], -1, fold * x.shape[-1])
             strides, padding = (rows.stride, columns.stride // fold), [(0, 0), (0, 0)]
-        y = lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=_LAYOUT)
+        y = lax.conv_general_dilated(
+            x, kernel, strides, padding, dimension_numbers=_LAYOUT, precision=precision
+        )
         y = y.reshape(len(x), rows.count, columns.count, rows.size, -1).swapaxes(2, 3)
         y = y.reshape(len(x), rows.count * rows.size, columns.count * columns.size, -1)
         return y[:, rows.shift :, columns.shift :][:, : rows.axis.outputs, : columns.axis.outputs]
@@ -138,14 +143,23 @@ def is_supported(params: dict[str, Any], kernel_shape: tuple[int, ...]) -> bool:
     return plain and tuple(params["lhs_dilation"]) == tuple(params["rhs_dilation"]) == (1, 1)
 
 
+def has_few_channels(params: dict[str, Any], kernel_shape: tuple[int, ...]) -> bool:
+    """Whether a layer is too narrow for a GPU's matrix units as it stands."""
+    channels = (kernel_shape[axis] for axis in params["dimension_numbers"].rhs_spec[:2])
+    return params["feature_group_count"] == 1 and min(channels) < _CHANNEL_TILE
+
+
 def rewrite(
     params: dict[str, Any],
     x_shape: tuple[int, ...],
     y_shape: tuple[int, ...],
     weights: np.ndarray,
     tiled: bool,
+    precision: Any = None,
 ) -> tuple[Callable[..., Array], list[np.ndarray]]:
     """Rewrites one convolution with the fixed kernel `weights`, by Winograd's method if `tiled` is set.
+
+    `precision` matters only on a GPU, which takes neither Winograd's method nor depthwise layers.
 
     Returns:
         A function of `(x, *kernels)` with the same values and input gradient, and its kernels.
@@ -167,13 +181,18 @@ def rewrite(
     forward = plan(rows, columns, inputs, outputs)
     backward = plan(rows.transposed(), columns.transposed(), outputs, inputs)
 
+    forwards, backwards = (
+        functools.partial(each.run, **({"precision": precision} if precision else {}))
+        for each in (forward, backward)
+    )
+
     @jax.custom_vjp
     def convolve(x: Array, kernel: Array, flipped: Array) -> Array:
-        return forward.run(x, kernel)
+        return forwards(x, kernel)
 
     convolve.defvjp(
-        lambda x, kernel, flipped: (forward.run(x, kernel), flipped),
-        lambda flipped, cotangent: (backward.run(cotangent, flipped), None, None),
+        lambda x, kernel, flipped: (forwards(x, kernel), flipped),
+        lambda flipped, cotangent: (backwards(cotangent, flipped), None, None),
     )
 
     def in_given_layout(x: Array, kernel: Array, flipped: Array) -> Array:

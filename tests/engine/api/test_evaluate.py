@@ -307,6 +307,7 @@ def test_an_nnx_module_is_put_in_inference_mode_on_a_copy():
     assert_breaks_hold(run(model, y=y, attack=jostle.FGSM()), model, CASE.x, y)
 
 
+@pytest.mark.usefixtures("exact_matmuls")
 def test_a_linen_module_is_called_in_inference_mode_or_refused():
     class Switchable(linen.Module):
         @linen.compact

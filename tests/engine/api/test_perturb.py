@@ -11,6 +11,7 @@ KEY = jax.random.key(0)
 
 
 @pytest.mark.parametrize(("threat", "steps"), [(jostle.Linf(), 3), (jostle.L2(), 60)])
+@pytest.mark.usefixtures("exact_matmuls")
 def test_it_reaches_the_worst_point_of_a_binary_linear_model(threat, steps):
     case, eps = linear(classes=2), np.linspace(0, 0.1, 60, dtype=np.float32)
     towards = (case.w[:, 1] - case.w[:, 0]) * np.where(case.y, -1, 1)[:, None]

@@ -20,6 +20,7 @@ def network():
     return nnx.Sequential(nnx.Linear(12, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
 
+@pytest.mark.usefixtures("exact_matmuls")
 def test_training_reaches_the_classifier_even_through_a_wrapper_that_is_gone():
     net = network()
     layer, model = net.layers[0], jostle.Classifier.from_flax(nnx.Sequential(net))
@@ -38,6 +39,7 @@ def test_training_reaches_the_classifier_even_through_a_wrapper_that_is_gone():
         assert accuracy() == 0
 
 
+@pytest.mark.usefixtures("exact_matmuls")
 def test_only_other_layers_make_a_new_copy_and_the_module_is_not_kept_alive():
     net = network()
     refresh = flax_modules.refresher(net, jostle.Classifier.from_flax)

@@ -10,9 +10,10 @@ from jostle.engine.optimise.freeze import freeze
 from support import images_for, published
 
 
-def assert_same_values_and_gradients(model, x, tolerance=1e-3):
+@jax.default_matmul_precision("highest")
+def assert_same_values_and_gradients(model, x, tolerance=1e-3, platform="cpu"):
     """Returns the text of the rewritten model's gradient."""
-    frozen = freeze(model.trace(len(x), x.shape[1:]), platform="cpu")
+    frozen = freeze(model.trace(len(x), x.shape[1:]), platform=platform)
 
     def both(function):
         def total(x):
@@ -45,7 +46,11 @@ def test_random_convolutions(seed):
             x, 2 * w, strides.tolist(), padding, dimension_numbers=layout
         ).reshape(3, -1)
 
-    assert "stablehlo.reverse" not in assert_same_values_and_gradients(jostle.Classifier(apply, weights), x)
+    model, platform = (
+        jostle.Classifier(apply, weights),
+        "gpu" if min(inputs, outputs) < 32 and seed % 2 else "cpu",
+    )
+    assert "stablehlo.reverse" not in assert_same_values_and_gradients(model, x, platform=platform)
 
 
 @pytest.mark.parametrize(

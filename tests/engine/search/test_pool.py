@@ -58,7 +58,10 @@ def test_kernels_lower_for_accelerators(name, threat, precision):
     table = TaskTable(*[ints] * len(TaskTable._fields))._replace(
         **dict.fromkeys(("pairs", "runs", "period"), np.int32(1)),
         **dict.fromkeys(("eps", "scale", "keep_above"), floats),
-        key=keys, name=keys, rivals=pairs, restart=pairs,
+        key=keys,
+        name=keys,
+        rivals=pairs,
+        restart=pairs,
         knobs=np.zeros((LANES, MAX_KNOBS), np.float32),
     )
     inputs = np.zeros((LANES, *SHAPE), np.float32)

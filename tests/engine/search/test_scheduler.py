@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 import tracemalloc
 from unittest.mock import Mock
@@ -43,7 +44,8 @@ def test_a_subset_with_its_ids_gets_the_same_inputs_and_another_seed_does_not():
 
 def test_new_numbers_compile_nothing():
     model, x, y = bumpy()
-    jostle.evaluate(model, x, y, jostle.Linf(), 0.05, attack=jostle.PGD(3, 1))
+    evaluate = functools.partial(jostle.evaluate, precision="float32", batch_size=32)
+    evaluate(model, x, y, jostle.Linf(), 0.1, attack=jostle.PGD(3, 1))
     events = []
 
     def listener(event, *_, **__):
@@ -55,9 +57,9 @@ def test_new_numbers_compile_nothing():
             (0.02, jostle.PGD(9, 30, step_size=0.01, odi_steps=1)),
             ([0.1, 0.2], jostle.FGSM("mixed")),
         ]:
-            jostle.evaluate(model, x[:9], y[:9], jostle.Linf(), eps, attack=attack, seed=3)
+            evaluate(model, x[:9], y[:9], jostle.Linf(), eps, attack=attack, seed=3)
         assert not [event for event in events if "backend_compile" in event]
-        jostle.evaluate(model, x, y, jostle.Linf(), 0.05, attack=jostle.PGD(3, 1, step_rule="sign"))
+        evaluate(model, x, y, jostle.Linf(), 0.05, attack=jostle.PGD(3, 1, step_rule="sign"))
         assert [event for event in events if "backend_compile" in event]
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
@@ -106,7 +108,7 @@ def test_host_memory_does_not_grow_with_restarts():
 def test_a_break_cancels_the_remaining_restarts():
     case = linear()
     result = jostle.evaluate(
-        case.model, case.x, case.y, jostle.Linf(), [0.5, 0.6], attack=jostle.PGD(100, 10**9)
+        case.model, case.x, case.y, jostle.Linf(), [0.5, 0.6], attack=jostle.PGD(100, 10**9), batch_size=64
     )
     assert result.robust_accuracy(0.5) == 0
     assert result.cost.backwards < 20 * len(case.x)

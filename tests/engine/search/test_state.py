@@ -5,7 +5,7 @@ import pytest
 
 import jostle
 from jostle.engine.attacks.outcomes import Candidate, Outcomes
-from jostle.engine.attacks.work import RunTable
+from jostle.engine.attacks.work import Run, RunTable
 from jostle.engine.core import tables
 from jostle.engine.core.array_store import ArrayStore
 from jostle.engine.core.data import Dataset, Inputs
@@ -28,7 +28,9 @@ def state():
 
 def outcome(position, eps, distance):
     found = tables.objects([Candidate(np.array([distance]), Verdict(distance, True, 1, 0, 1))])
-    return Outcomes.of(1, position=position, eps=eps, name="a", distance=distance, candidate=found)
+    return Outcomes.of(
+        1, position=position, eps=eps, name="a", had_signal=True, distance=distance, candidate=found
+    )
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))

@@ -332,7 +332,7 @@ def test_a_saved_break_that_does_not_hold_is_searched_for_again(attack, tmp_path
     expected = run(tmp_path, attack=attack)
     (tmp_path / "result.json").unlink()
     read = checkpoint._read_inputs
-    monkeypatch.setattr(checkpoint, "_read_inputs", lambda *where: 0 * read(*where))
+    monkeypatch.setattr(checkpoint, "_read_inputs", lambda *where: [0 * x for x in read(*where)])
     result = run(tmp_path, attack=attack)
     np.testing.assert_array_equal(result.verdicts.status, expected.verdicts.status)
     assert recheck(result, MODEL) == []
