@@ -68,7 +68,7 @@ class APGDState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class APGDKernel(Kernel[APGDState]):
-    """Auto-PGD for Linf and L2. Its one knob is the index of the loss in `LOSSES`, which is among `losses`."""
+    """Auto-PGD for Linf and L2. Its one knob is an index into `LOSSES`, and is among `losses`."""
 
     losses: tuple[int, ...] = ALL
 

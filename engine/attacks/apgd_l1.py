@@ -37,7 +37,7 @@ class L1APGDState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class L1APGDKernel(Kernel[L1APGDState]):
-    """l1-APGD at a fixed radius. Its one knob is the index of the loss in `LOSSES`, which is among `losses`."""
+    """l1-APGD at a fixed radius. Its one knob is an index into `LOSSES`, and is among `losses`."""
 
     losses: tuple[int, ...] = ALL
 

@@ -58,7 +58,7 @@ class _Sides(NamedTuple):
 
 
 def _pick_sides(logits: Array, pair: ClassPair) -> tuple[list[Array], Array, Array]:
-    """Returns the logits to raise and to lower, a mask of the rest, and the highest logit that is not named."""
+    """Returns the logits to raise and to lower, a mask of the rest, and the highest unnamed logit."""
     classes, fixed = jnp.arange(len(logits)), lax.stop_gradient(logits)
     unnamed = jnp.where((classes == pair.target) | (classes == pair.source), -jnp.inf, fixed)
     highest = jnp.max(unnamed)
@@ -172,4 +172,5 @@ def loss_by_number(
         lambda index: dlr(masked(logits, index), pair),
         lambda index: textbook_cross_entropy(masked(logits, index), pair),
     )
-    return functools.reduce(jnp.add, (masked(functions[index](index), index) for index in among))
+    total: Array = functools.reduce(jnp.add, (masked(functions[index](index), index) for index in among))
+    return total

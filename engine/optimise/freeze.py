@@ -2,7 +2,8 @@
 
 Whatever depends on the weights alone is computed once, and per-channel scales are folded into convolutions.
 On a CPU, convolutions and max pooling are replaced by equivalents with faster input gradients, and on
-a GPU so are convolutions with few channels. The rewrites work on the traced program, so they apply to any JAX model. Operations inside control flow or custom
+a GPU so are convolutions with few channels. The rewrites work on the traced program, so they apply to any JAX
+model. Operations inside control flow or custom
 derivative rules are left as they are, except that large loops are rematerialised.
 """
 

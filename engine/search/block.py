@@ -132,10 +132,11 @@ class Ledger:
         """Removes and returns the outcomes before the position `end`, in order."""
         with self._lock:
             pending = tables.join([part for part in self._pending if part.size] or [NO_OUTCOMES])
-            order = np.argsort(pending.position, kind="stable")
-            due = np.searchsorted(pending.position[order], end)
-            self._pending = [tables.take(pending, order[due:])]
-        return tables.take(pending, order[:due])
+            if np.any(np.diff(pending.position) < 0):
+                pending = tables.take(pending, np.argsort(pending.position, kind="stable"))
+            due = np.searchsorted(pending.position, end)
+            self._pending = [tables.take(pending, np.arange(due, pending.size))]
+        return tables.take(pending, slice(due))
 
 
 def first_break(

@@ -1,4 +1,4 @@
-"""Cuts the work of a round into blocks that fit on the devices. Pairs that are broken by then are left out."""
+"""Cuts the work of a round into blocks that fit on the devices. Broken pairs are left out."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,10 @@ from jostle.engine.attacks.work import ItemTable, Restarts, Starts
 from jostle.engine.core import tables
 from jostle.engine.search.block import MAX_POSITIONS, Block
 from jostle.engine.search.state import SearchState
+
+# Where not all pairs fit at once, each has its first run before any has a second. After that a block may
+# multiply its pairs' runs by this, so that inputs are seldom sent again.
+_LEAD = 16
 
 
 def from_table(table: ItemTable, state: SearchState, capacity: int) -> Iterator[tuple[np.ndarray, Block]]:
@@ -55,9 +59,9 @@ def from_restarts(
                 int(done[live].min(where=done[live] > before, initial=end)),
             )
             if len(pairs) > capacity:
-                # An example's radii stay together. The others wait while these pairs at most double their runs.
+                # An example's radii stay together.
                 whole = np.searchsorted(examples[pairs], examples[pairs[capacity]])
-                pairs, until = pairs[: whole or capacity], min(until, max(2 * before, 1))
+                pairs, until = pairs[: whole or capacity], min(until, max(_LEAD * before, 1))
             most = max(MAX_POSITIONS // max(len(pairs) + 1, int(runs.queries.max())), 1)
             pairs, until = np.sort(pairs), min(until, before + most)
             laps, first = divmod(before - begin, lap)

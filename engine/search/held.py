@@ -158,7 +158,7 @@ class Judge:
     def _judged(
         self, examples: np.ndarray, eps: np.ndarray, x_adv: np.ndarray, poses: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None, Verdict]:
-        """Rounds iterates into the threat set, and returns them with their poses and the verifier's verdicts."""
+        """Rounds iterates into the threat set, and returns them with their poses and verdicts."""
         state, verifier = self._state, self._verifier
         # A kernel that leaves the ball offers its nearest break as it is, however far away.
         if self._kernel.leaves_ball:

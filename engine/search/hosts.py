@@ -35,7 +35,8 @@ class Hosts:
     def joined(cls) -> "Hosts":
         if jax.process_count() == 1:
             return cls()
-        # A TPU pod may number its hosts in another order than their CPUs have, and messages follow the latter.
+        # A TPU pod may number its hosts in another order than their CPUs have, and messages follow the
+        # latter.
         devices = _messengers()
         return cls(len(devices), devices.index(_own(devices)))
 
@@ -79,7 +80,9 @@ def _all_gather(message: bytes, size: int) -> np.ndarray:
     row = np.frombuffer(message.ljust(size, b"\0"), np.uint8)[None]
     try:
         own = [jax.device_put(row, _own(devices))]
-        rows = jax.make_array_from_single_device_arrays((len(devices), size), sharding.split(devices), own)
+        rows: Any = jax.make_array_from_single_device_arrays(
+            (len(devices), size), sharding.split(devices), own
+        )
         rows = _replicate(devices)(rows)
         return np.asarray(rows.addressable_data(0))
     except (ValueError, jax.errors.JaxRuntimeError) as error:

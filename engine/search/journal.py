@@ -18,7 +18,8 @@ from jostle.engine.core.random import digest, digest_rows
 from jostle.engine.search.block import Block
 from jostle.engine.search.entries import Arrays, Packed
 
-# A row of a tally holds the number of runs, and then these columns of `Outcomes`, each with its way of adding up.
+# A row of a tally holds the number of runs, and then these columns of `Outcomes`, each with its way of adding
+# up.
 _TOTALS = {
     "queries": np.add,
     "margin": np.maximum,
@@ -198,11 +199,12 @@ class Series:
             yield outcomes._replace(position=np.arange(outcomes.size))
 
     def record(self, pairs: np.ndarray, before: int, end: int, outcomes: Outcomes, kept: np.ndarray) -> None:
-        """Records the outcomes of a block of these pairs, up to the position `end`. They had `before` runs."""
+        """Records a block up to the position `end`. Its `pairs` had already had `before` runs."""
         journal, (numbers, rows) = self._journal, np.divmod(outcomes.position, len(pairs))
         listed = kept | outcomes.has_best_x
         addresses = self._first[pairs[rows]] + (before + numbers).astype(np.uint64)
-        # The listed runs come first: an interrupt must not leave a run counted as done and its break unrecorded.
+        # The listed runs come first: an interrupt must not leave a run counted as done and its break
+        # unrecorded.
         journal.record(*tables.take((addresses, outcomes, kept), listed))
         done = before + (end - np.arange(len(pairs)) + len(pairs) - 1) // len(pairs)
         for eps, name in self._names.items() if journal.code else ():

@@ -31,7 +31,8 @@ _ASSUMED_ACCELERATOR_BYTES = 2**33
 _MAX_WORKERS = 8
 _ACCELERATOR_WORKERS = 2
 _MAX_VERIFIER_BATCH = 512
-# A small round gets a smaller pool, down to this many lanes on all the devices together. Each size is compiled,
+# A small round gets a smaller pool, down to this many lanes on all the devices together. Each size is
+# compiled,
 # so there are few: on an accelerator each is this many times smaller than the last, and a CPU has only the
 # smallest for a round that does not fill its pools this many times.
 _LEAST_POOL, _SMALLER, _CPU_FILLS = 32, 8, 4

@@ -256,7 +256,7 @@ class Runner:
         return model.cached(("frozen", batch, shape), lambda: as_given(model.trace(batch, shape)))
 
     def _drive(self, worker: Worker, cost: tuple[int, int]) -> None:
-        """Sends one pool on trips until the work runs out. `cost` is a query's forward and backward passes."""
+        """Sends one pool on trips until the work runs out. `cost` is a query's passes each way."""
         with _on_lanes():
             while not self._stop.is_set() and (effort := worker.trip()):
                 with self._lock:

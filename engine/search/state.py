@@ -145,9 +145,14 @@ class SearchState:
         if count > self._rivals.shape[1]:
             self._rivals = np.full((len(self.data), count), -1, np.int32)
         if count and len(missing := examples[self._rivals[examples, 0] < 0]):
-            order = np.argsort(-self.clean_logits[missing], axis=1, kind="stable")
-            wrong = order[order != self.data.labels[missing, None]].reshape(len(missing), -1)
-            self._rivals[missing] = wrong[:, : self._rivals.shape[1]]
+            behind, known = -self.clean_logits[missing].astype(np.float64), self._rivals.shape[1]
+            # NaN sorts last, even behind a masked class.
+            behind[np.arange(len(missing)), self.data.labels[missing]] = np.nan
+            last = np.partition(behind, known - 1, axis=1)[:, known - 1 : known]
+            # Sorting is fast where all but a few of the values are equal.
+            self._rivals[missing] = np.argsort(
+                np.where(behind <= last, behind, np.nan), axis=1, kind="stable"
+            )[:, :known]
         return self._rivals[examples, :count]
 
     def register(self, names: Iterable[str]) -> None:

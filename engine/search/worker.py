@@ -19,8 +19,10 @@ from jostle.engine.search.pool import Counts, Pool, PoolState, Queue, Tally, Tri
 from jostle.engine.search.tasks import TaskTable
 from jostle.engine.threats import Threat
 
-# A trip is planned to last as long as the block has so far, within these limits. That is how long an interrupt
-# or a cancellation can wait. On a CPU each trip maps its scratch memory again, which for a large model costs a
+# A trip is planned to last as long as the block has so far, within these limits. That is how long an
+# interrupt
+# or a cancellation can wait. On a CPU each trip maps its scratch memory again, which for a large model costs
+# a
 # good part of a step.
 _TRIP_SECONDS = (0.05, 5.0)
 # It may overrun by this factor to finish the runs that it was dealt.

@@ -36,6 +36,7 @@ _NETWORKS = Path(__file__).with_name("networks.py")
 # Compiling, timing and testing may each take this long, which keeps the whole within eight minutes.
 _COMPILE_SECONDS, _TURN_SECONDS, _TEST_SECONDS = 200, 30, 190
 _EXAMPLES = 64
+_PARTS = ["rates", "auto", "tests"]
 
 
 class _Network(NamedTuple):
@@ -56,15 +57,15 @@ _TINY = (_Network("net_a", (28, 28, 1), 8, 1),)
 
 FLAGS = [
     Flag("output", "out", str, None, "A new folder for figures.json, the tests' log and a profiler trace."),
-    Flag("method", "parts", list, ["rates", "auto", "tests"], "The parts to run."),
+    Flag("method", "parts", list, _PARTS, "The parts to run."),
     Flag("method", "tiny", bool, False, "Run a very small version, to check the script on a CPU."),
 ]
 
 
 def run(values: flags.FlagValues) -> int:
     require_flags(values, "out")
-    if unknown := set(values.parts) - set(values["parts"].default):
-        raise InputError(f"--parts takes {values['parts'].default_as_str}, not {unknown.pop()!r}")
+    if unknown := set(values.parts) - set(_PARTS):
+        raise InputError(f"--parts takes {', '.join(_PARTS)}, not {unknown.pop()!r}")
     out, started = Path(values.out).expanduser().resolve(), time.perf_counter()
     require_new(out)
     out.mkdir(parents=True)

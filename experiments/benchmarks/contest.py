@@ -77,7 +77,7 @@ class Contender:
         if devices := job.get("devices"):
             fresh["JAX_NUM_CPU_DEVICES"] = str(devices)
         with (self._folder / "out").open("w") as out, (self._folder / "errors").open("w") as errors:
-            command = [sys.executable, "-P", "-u", script, path]
+            command = [sys.executable, "-P", "-u", str(script), str(path)]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=out, stderr=errors, env=os.environ | fresh
             )

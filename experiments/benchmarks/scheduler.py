@@ -106,7 +106,7 @@ def runs() -> None:
 
 
 def breaks() -> None:
-    """The host's time for a break at CIFAR's shape: a call that breaks every example, less one with no run."""
+    """The host's time for a break at CIFAR's shape, from calls that break every example and none."""
     model, x, y = _linear((32, 32, 3), 10, 10_000)
     in_model, scores = [0.0], Verifier.scores
 
@@ -136,9 +136,7 @@ def classes() -> None:
         attack = PGD(40, 100_000 // count)
         cost = _best_cost(functools.partial(evaluate, model, x, y, Linf(), _TINY_EPS, attack=attack))
         ours = (cost.backwards - cost.idle // 2) / cost.seconds
-        print(
-            f"{count:,} classes: {1e6 / ours:.1f} us a gradient, {bare / ours:.1f} times the bare {1e6 / bare:.1f}"
-        )
+        print(f"{count:,} classes: {1e6 / ours:.1f} us a gradient; bare {1e6 / bare:.1f} us")
 
 
 def million() -> None:
@@ -154,9 +152,7 @@ def million() -> None:
         cost = call(attack=PGD(_STEPS, 1_000_000)).cost
     grown, rate = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory, cost.backwards / cost.seconds
     share = rate / np.mean([*rates, bare()])
-    print(
-        f"{cost.seconds:.0f} s, {rate:,.0f} gradients/s, {share:.0%} of the bare loop, {trips.call_count} trips"
-    )
+    print(f"{rate:,.0f} gradients/s, {share:.0%} of the bare loop, {trips.call_count} trips")
     print(f"peak memory grew by {grown / 1024:.0f} MB over that of 10,000 restarts")
 
 

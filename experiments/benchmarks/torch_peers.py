@@ -141,7 +141,7 @@ def _adv_lib(model: Counted, job: Job, eps: float) -> BatchAttack:
 
 
 def _loop(model: Counted, job: Job, eps: float) -> BatchAttack:
-    """Plain PGD with PyTorch's defaults, or at its fastest: compiled, channels last, at jostle's precision."""
+    """Plain PGD with PyTorch's defaults, or at its fastest: compiled, channels last, at `precision`."""
     step: float = eps * job["step_fraction"]
     fastest = job["contender"] == "torch.compile"
     layout = torch.channels_last if fastest else torch.contiguous_format

@@ -11,7 +11,8 @@ T = TypeVar("T")
 
 
 def busy_seconds(call: Callable[[], T], folder: Path) -> tuple[T, float | None]:
-    """Traces a call into a new folder. Returns its result, and the time in which the first device ran kernels.
+    """Traces a call into a new folder. Returns its result, and the time in which the first device ran
+    kernels.
 
     The time is None on a CPU, for which the trace has no device.
     """

@@ -10,7 +10,7 @@ import compiling
 import jostle
 from jostle.engine.search.layout import choose_layout
 from jostle.experiments import cli
-from jostle.experiments.benchmarks import published
+from jostle.experiments.benchmarks import accelerator, published
 from jostle.experiments.commands import demo
 from support import ROOT, asset, images_for
 
@@ -107,3 +107,18 @@ def test_the_shipped_models_can_be_made_again(tmp_path):
         for name in (demo.UNDEFENDED, demo.DEFENDED):
             model = jostle.load_model(tmp_path / "experiments/demo_files" / name)
             assert np.mean(np.argmax(model(data["x"]), axis=1) == data["y"]) > 0.3
+
+
+@pytest.mark.slow
+def test_the_accelerator_script_goes_on_past_a_part_that_fails(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("JOSTLE_ASSETS", str(tmp_path))
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
+    assert cli.run_script(accelerator.__name__, ["--tiny", f"--out={tmp_path}/out"]) == 1
+    parts = json.loads((tmp_path / "out/figures.json").read_bytes())["parts"]
+    assert "cifar10_test.npz" in parts.pop("auto on cifar10_pgd")["error"]
+    assert "passed" in parts.pop("tests")["outcome"]
+    assert [
+        each["gradients_per_second"] / each["runs_per_second"] for each in parts.values()
+    ] == pytest.approx([40] * 2)
+    assert list(tmp_path.glob("out/trace/net_a/**/*.xplane.pb"))

@@ -1,16 +1,20 @@
 """Real processes, joined over loopback."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jostle
+from jostle.engine.search.scheduler import Scheduler
+from jostle.engine.search.worker import Worker
 from jostle.experiments import cli
 from support import ROOT, bumpy
 
@@ -60,10 +64,7 @@ def finish(process, status=0):
 
 def test_one_device_eight_devices_and_two_hosts_agree(launch, tmp_path):
     script = "import sys, test_cluster; print(test_cluster.evaluate_both(sys.argv[1]))"
-    joined = (
-        "import sys, jax; address = sys.argv[2]; jax.distributed.initialize(address, 2, int(sys.argv[3]), "
-        f"cluster_detection_method='deactivate', coordinator_bind_address=address); {script}"
-    )
+    joined = f"import sys, jostle; jostle.join_hosts(sys.argv[2], 2, int(sys.argv[3])); {script}"
     address = free_address()
     hosts = [
         launch(joined, tmp_path / f"host{index}", address, index, JAX_NUM_CPU_DEVICES="2")
@@ -82,6 +83,63 @@ def test_one_device_eight_devices_and_two_hosts_agree(launch, tmp_path):
             np.testing.assert_allclose(result.adversarial(0.1), alone.adversarial(0.1), atol=1e-4)
         # The hosts shared the work, and did not each do all of it.
         assert two.cost.passes - two.cost.idle < 1.3 * (alone.cost.passes - alone.cost.idle)
+
+
+def test_hosts_agree_on_their_order_where_the_accelerators_have_another(launch):
+    script = (
+        "import sys, jax, jostle; from jostle.engine.search.hosts import Hosts; number = int(sys.argv[2]); "
+        "jax.process_index = lambda *_: 1 - number; index = jostle.join_hosts(sys.argv[1], 2, number); "
+        "print(index, Hosts.joined().gather(index))"
+    )
+    address = free_address()
+    hosts = [launch(script, address, index) for index in range(2)]
+    assert [finish(host)[0].splitlines()[-1] for host in hosts] == ["0 [0, 1]", "1 [0, 1]"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "devices"),
+    [
+        ({"SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": "3"}, [0]),
+        ({"SLURM_LOCALID": "1", "CUDA_VISIBLE_DEVICES": "2,3", "SLURM_GPUS_PER_TASK": "2"}, [0, 1]),
+        ({"SLURM_LOCALID": "1", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}, None),
+        ({"SLURM_LOCALID": "1"}, None),
+    ],
+)
+def test_a_slurm_task_takes_the_gpus_that_it_can_see(variables, devices):
+    with (
+        mock.patch.dict(os.environ, variables, clear=True),
+        mock.patch("jax.distributed.initialize") as initialize,
+    ):
+        assert jostle.join_hosts() == 0
+    assert initialize.call_args.kwargs["local_device_ids"] == devices
+
+
+def occupancy_on_600_survivors():
+    """Returns auto's verdicts, the lanes' occupancy, and the fewest queries of any device in any round."""
+    model, x, y = bumpy(700)
+    rounds, advance, run_round = [], Worker._advance, Scheduler._run_round
+
+    def counted(worker, max_steps):
+        trip = advance(worker, max_steps)
+        rounds[-1] = rounds[-1] + trip.queries
+        return trip
+
+    with (
+        mock.patch.object(Worker, "_advance", counted),
+        mock.patch.object(Scheduler, "_run_round", lambda *given: rounds.append(0) or run_round(*given)),
+    ):
+        result = jostle.evaluate(model, x, y, jostle.L2(), 0.04)
+    least = min(int(np.min(queries)) for queries in rounds)
+    return result.robust().tolist(), 1 - result.cost.idle / result.cost.passes, least
+
+
+def test_auto_keeps_eight_devices_busy(launch):
+    script = "import json, test_cluster; print(json.dumps(test_cluster.occupancy_on_600_survivors()))"
+    robust, occupancy, least = json.loads(finish(launch(script, JAX_NUM_CPU_DEVICES="8"))[0])
+    assert 550 < sum(robust) < 650
+    assert least > 0
+    assert occupancy >= 0.85
+    assert robust == occupancy_on_600_survivors()[0]
 
 
 def test_when_a_host_is_killed_the_other_says_so_and_the_run_resumes(launch, tmp_path):

@@ -9,7 +9,6 @@ the rest of the model.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -78,10 +77,11 @@ class _Plan(NamedTuple):
 
     rows: _Blocks
     columns: _Blocks
+    precision: Any = None
 
     def cost(self, inputs: int, outputs: int) -> float:
         """Estimates the multiply-adds for one image, given the numbers of input and output channels."""
-        rows, columns = self
+        rows, columns, _ = self
         channels = rows.size * columns.size * outputs
         depth = rows.width * columns.width * inputs + _PIXEL_OVERHEAD
         copies = _COPY_COST * channels * (rows.size > 1 or columns.shift > 0)
@@ -90,7 +90,7 @@ class _Plan(NamedTuple):
 
     def kernel(self, weights: np.ndarray) -> np.ndarray:
         """Builds the larger kernel that `run` takes from the layer's HWIO weights."""
-        rows, columns = self
+        rows, columns, _ = self
         inputs, outputs = weights.shape[2:]
         shape = (rows.width, columns.width, inputs, rows.size, columns.size, outputs)
         kernel = np.zeros(shape, weights.dtype)
@@ -101,8 +101,8 @@ class _Plan(NamedTuple):
         kernel = np.pad(kernel, [(0, 0), (0, -columns.width % fold), *[(0, 0)] * 4])
         return kernel.reshape(rows.width, -1, fold * inputs, rows.size * columns.size * outputs)
 
-    def run(self, x: Array, kernel: Array, precision: Any = None) -> Array:
-        rows, columns = self
+    def run(self, x: Array, kernel: Array) -> Array:
+        rows, columns, _ = self
         strides, padding = (rows.stride, columns.stride), [rows.padding, columns.padding]
         fold = self._fold(x.shape[-1])
         padding[1] = (padding[1][0], padding[1][1] + -columns.width % fold)
@@ -112,7 +112,7 @@ class _Plan(NamedTuple):
             x = x.reshape(*x.shape[:2], -1, fold * x.shape[-1])
             strides, padding = (rows.stride, columns.stride // fold), [(0, 0), (0, 0)]
         y = lax.conv_general_dilated(
-            x, kernel, strides, padding, dimension_numbers=_LAYOUT, precision=precision
+            x, kernel, strides, padding, dimension_numbers=_LAYOUT, precision=self.precision
         )
         y = y.reshape(len(x), rows.count, columns.count, rows.size, -1).swapaxes(2, 3)
         y = y.reshape(len(x), rows.count * rows.size, columns.count * columns.size, -1)
@@ -146,7 +146,7 @@ def is_supported(params: dict[str, Any], kernel_shape: tuple[int, ...]) -> bool:
 def has_few_channels(params: dict[str, Any], kernel_shape: tuple[int, ...]) -> bool:
     """Whether a layer is too narrow for a GPU's matrix units as it stands."""
     channels = (kernel_shape[axis] for axis in params["dimension_numbers"].rhs_spec[:2])
-    return params["feature_group_count"] == 1 and min(channels) < _CHANNEL_TILE
+    return bool(params["feature_group_count"] == 1 and min(channels) < _CHANNEL_TILE)
 
 
 def rewrite(
@@ -175,24 +175,21 @@ def rewrite(
     def plan(rows: Axis, columns: Axis, inputs: int, outputs: int) -> _Plan | Winograd | Depthwise:
         if params["feature_group_count"] > 1:
             return Depthwise(rows, columns)
-        return Winograd(rows, columns) if tiled else _cheapest(rows, columns, inputs, outputs)
+        if tiled:
+            return Winograd(rows, columns)
+        return _cheapest(rows, columns, inputs, outputs)._replace(precision=precision)
 
     inputs, outputs = weights.shape[2:]
     forward = plan(rows, columns, inputs, outputs)
     backward = plan(rows.transposed(), columns.transposed(), outputs, inputs)
 
-    forwards, backwards = (
-        functools.partial(each.run, **({"precision": precision} if precision else {}))
-        for each in (forward, backward)
-    )
-
     @jax.custom_vjp
     def convolve(x: Array, kernel: Array, flipped: Array) -> Array:
-        return forwards(x, kernel)
+        return forward.run(x, kernel)
 
     convolve.defvjp(
-        lambda x, kernel, flipped: (forwards(x, kernel), flipped),
-        lambda flipped, cotangent: (backwards(cotangent, flipped), None, None),
+        lambda x, kernel, flipped: (forward.run(x, kernel), flipped),
+        lambda flipped, cotangent: (backward.run(cotangent, flipped), None, None),
     )
 
     def in_given_layout(x: Array, kernel: Array, flipped: Array) -> Array:

@@ -1,11 +1,17 @@
+import dataclasses
+import functools
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jostle
+from jostle.engine.core import jaxprs
+from jostle.engine.evaluation.devices import about_fallback
+from jostle.engine.gradients.masking_ops import find_masking_ops
 from jostle.engine.optimise.precision import faster_on, first_faithful, frozen_at
 from jostle.engine.verify.verifier import Verifier
 from support import assert_breaks_hold
@@ -58,6 +64,51 @@ def test_a_break_that_bfloat16_cannot_see_is_found_at_full_precision():
     assert result.status().tolist() == ["broken", "survived"]
 
 
+@pytest.mark.usefixtures("_unnoticed")
+def test_a_near_miss_is_finished_once_however_many_restarts_reach_it():
+    def forwards_and_breaks(restarts):
+        attack = dataclasses.replace(ATTACK, restarts=restarts)
+        result = jostle.evaluate(
+            cancelling(-1), X, [0, 0], jostle.Linf(), 0.17, attack=attack, precision="bfloat16"
+        )
+        assert result.breaks_by_attack()["float32 finish"] == 1
+        return result.cost.backwards - result.cost.idle // 2 - 2 * restarts * 21
+
+    assert 0 < forwards_and_breaks(50) == forwards_and_breaks(3) <= 4
+
+
+def test_attention_and_checkpointed_layers_get_bfloat16():
+    attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0))
+
+    def apply(w, x):
+        tokens = attention(jax.checkpoint(lambda x: x @ w @ w)(x @ w))[:, :, None]
+        return jax.nn.dot_product_attention(tokens, tokens, tokens).mean((1, 2)) @ w
+
+    model = jostle.Classifier(apply, np.eye(4, dtype=np.float32))
+    assert find_masking_ops(model.trace(2, (3, 4)).program.jaxpr, 1) == []
+    frozen = frozen_at(model, 2, (3, 4), "gpu", "bfloat16")
+    program = jax.make_jaxpr(frozen.apply)(
+        frozen.weights, np.ones((2, 3, 4), "f4"), np.zeros((2, 2), np.uint32)
+    )
+    matmuls = [each for each in jaxprs.equations(program.jaxpr) if each.primitive.name == "dot_general"]
+    assert [str(each.invars[0].aval.dtype) for each in matmuls].count("float32") == 2 < len(matmuls)
+
+
+@pytest.mark.parametrize(("error", "continues"), [(0, True), (1, False)])
+def test_a_run_keeps_its_precision_on_other_hardware_if_the_model_allows_it(
+    error, continues, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jostle.engine.report.pages.refresh", lambda *_: None)
+    monkeypatch.setattr("jostle.engine.evaluation.problem.faster_on", lambda _: [])
+    run = functools.partial(jostle.evaluate, cancelling(error), X, [0, 0], jostle.Linf(), 0.17, out=tmp_path)
+    run(attack=ATTACK, precision="bfloat16")
+    more = dataclasses.replace(ATTACK, restarts=4)
+    with pytest.raises(jostle.InputError, match="differs in precision"):
+        run(attack=more, precision="float32" if continues else "auto")
+    if continues:
+        assert run(attack=more).settings["precision"] == "bfloat16"
+
+
 def test_the_first_and_last_layers_keep_full_precision():
     frozen = frozen_at(cancelling(1), 1, (1,), "tpu", "bfloat16")
     program = jax.make_jaxpr(frozen.apply)(frozen.weights, X[:1], np.zeros((1, 2), np.uint32))
@@ -99,3 +150,17 @@ def test_an_unused_gpu_is_reported(tmp_path, monkeypatch):
         pytest.skip("JAX has not fallen back to the CPU")
     with pytest.warns(jostle.EvaluationWarning, match="has an NVIDIA GPU, but JAX fell back to the CPU"):
         jostle.evaluate(cancelling(0), X, [0, 0], jostle.Linf(), 0, attack=ATTACK)
+
+
+@pytest.mark.parametrize(("vendor", "warnings"), [("0x1ae0", 1), ("0x8086", 0)])
+def test_an_unused_tpu_of_a_newer_kind_is_reported(vendor, warnings, tmp_path, monkeypatch):
+    for name in ("vfio/3", "3/devices/0000:00:04.0/vendor"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(f"{vendor}\n")
+    for name in ("DEVICE_FILES", "IOMMU_GROUPS"):
+        monkeypatch.setattr(f"jostle.engine.evaluation.devices.{name}", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(
+        "jostle.engine.evaluation.devices.jax", SimpleNamespace(config=SimpleNamespace(jax_platforms=None))
+    )
+    assert len(list(about_fallback("cpu"))) == warnings
