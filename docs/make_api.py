@@ -20,7 +20,7 @@ from jostle.engine import attacks
 PAGE = Path(__file__).with_name("api.md")
 # Each topic has a title, the page that explains it, and its names.
 TOPICS = [
-    ("Evaluation", "evaluating", "evaluate evaluate_union Progress InputError EvaluationWarning"),
+    ("Evaluation", "evaluating", "evaluate evaluate_union join_hosts Progress InputError EvaluationWarning"),
     ("Results", "evaluating", "Result load_result Status Cost Finding Union"),
     ("Models", "models", "Classifier from_torch load_model save_model bpda defend"),
     ("Threat models", "threats", "Linf L2 L1 L0 Spatial Patch UniversalPatch train_patch"),
@@ -38,7 +38,7 @@ TOPICS = [
     (
         "Your own attack",
         "writing-an-attack",
-        "Attack RestartAttack Kernel Task Reply Run Item Round Summary SearchView",
+        "Attack RestartAttack Kernel Task Reply Run Item RunTable ItemTable Round Summary SearchView",
     ),
 ]
 HOMES = {name: module for module in (jostle, attacks) for name in module.__all__}

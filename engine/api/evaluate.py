@@ -92,8 +92,8 @@ def evaluate(
             By default it is chosen from the model and the device.
         devices: How many of this host's devices to use. By default, all.
         precision: The numeric precision of the attack: "float32", "tensorfloat32" or "bfloat16". "auto"
-            takes the fastest that suits the device and the model. Near misses at a reduced precision are run
-            again in float32, and breaks are always verified in float32.
+            takes the fastest that suits the device and the model. Near misses at a reduced precision are
+            finished in float32, and breaks are always verified in float32.
         early_exit: Stop each attack run at its first break. Turn it off only to measure throughput.
         distributed: Share the work among the hosts that `jax.distributed` has joined, all of which must
             make this call. Turn it off to use this host's devices alone.

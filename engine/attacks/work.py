@@ -18,6 +18,9 @@ from jostle.engine.core import tables
 from jostle.engine.core.errors import InputError
 from jostle.engine.gradients.sources import GradientSource
 
+# This many restarts are listed before the rest are counted, so that a short sequence is not split in two.
+_LISTED = 16
+
 
 class Run(NamedTuple):
     """One restart of an attack, in a form that can be applied to any example.
@@ -168,7 +171,7 @@ class Restarts:
         """Yields the whole sequence in parts, each of which lists at most `most` runs."""
         first, stop, period = self.restarts.start, self.restarts.stop, self.period
         runs: Iterator[Run] = (run for run in self.runs if not first or run.restart >= first)
-        if period and (laps_from := max(first, period)) + period < stop:
+        if period and (laps_from := max(first + _LISTED, period)) + period < stop:
             read, runs = itertools.tee(runs)
             known = list(itertools.takewhile(lambda run: run.restart < laps_from + period, read))
             lap = [run for run in known if run.restart >= laps_from]

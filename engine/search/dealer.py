@@ -31,13 +31,14 @@ class Dealer:
         live, pairs = self.ledger.wanted(self._next)
         return np.compress((live - self._next) % pairs < self._stop - self._next, live)
 
-    def deal(self, worker: object, free: list[int], most: int) -> list[range]:
+    def deal(self, worker: object, free: list[int], least: int, most: int) -> list[range]:
         """Returns a range of positions for each of a worker's devices that has run out of work.
 
         Args:
             worker: Who asks.
             free: How many lanes are free on each of those devices. If there are not enough runs to fill them
                 all, the devices get equal shares.
+            least: How many runs are worth a trip.
             most: How many runs a device is expected to get through before it asks again. Towards the end it
                 gets fewer, so that the workers finish together.
         """
@@ -47,7 +48,7 @@ class Dealer:
             index, end = wanted.before(self._next), wanted.before(self._stop)
             for number, lanes in enumerate(free):
                 left, devices = end - index, len(free) - number
-                share = min(most, left // (devices * (self._workers + 1)) // lanes * lanes)
+                share = min(most, max(least, left // (devices * (self._workers + 1)))) // lanes * lanes
                 index += min(max(share, lanes), -(-left // devices))
                 start, self._next = self._next, min(wanted.position(index), self._stop)
                 ranges.append(range(start, self._next))

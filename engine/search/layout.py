@@ -38,7 +38,7 @@ _MAX_VERIFIER_BATCH = 512
 _LEAST_POOL, _SMALLER, _CPU_FILLS = 32, 8, 4
 # The devices hold this many pairs per lane, so that few lanes idle at the end of a block, unless their inputs
 # would take more than this many bytes on a CPU, or this share of an accelerator's memory.
-_PAIRS_PER_LANE, _LEAST_CAPACITY, _CPU_INPUT_BYTES, _INPUT_SHARE = 32, 2048, 2**27, 1 / 64
+_PAIRS_PER_LANE, _LEAST_CAPACITY, _CPU_INPUT_BYTES, _INPUT_SHARE = 8, 2048, 2**27, 1 / 64
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,6 +28,8 @@ _TRIP_SECONDS = (0.05, 5.0)
 # It may overrun by this factor to finish the runs that it was dealt.
 _OVERRUN = 1.5
 _FIRST_STEPS = 4
+# Work that takes less time than this is not split further among the workers.
+_LEAST_SECONDS = 0.01
 
 
 class Arguments(NamedTuple):
@@ -101,13 +103,16 @@ class Worker:
     def trip(self) -> Effort | None:
         """Asks for work if need be, makes a trip and reports it. Returns None once nothing is left to do."""
         layout, dealer = self.layout, self._dealer
-        steps = self.steps_per_second * np.clip(time.perf_counter() - self._started, *_TRIP_SECONDS)
+        planned = float(np.clip(time.perf_counter() - self._started, *_TRIP_SECONDS))
+        steps = self.steps_per_second * planned
         hungry = [
             i for i, dealt in enumerate(self._ranges) if not dealt and self._busy[i] < layout.per_device
         ]
         if hungry and dealer.has_more:
-            runs = int(steps / dealer.ledger.block.runs.queries.mean()) * layout.per_device
-            dealt = dealer.deal(self, (layout.per_device - self._busy[hungry]).tolist(), runs)
+            # A lane gets through this many runs in a second.
+            rate, lanes = self.steps_per_second / dealer.ledger.block.runs.queries.mean(), layout.per_device
+            shares = (int(rate * each) * lanes for each in (_LEAST_SECONDS, planned))
+            dealt = dealer.deal(self, (lanes - self._busy[hungry]).tolist(), *shares)
             for device, positions in zip(hungry, dealt, strict=True):
                 self._ranges[device] = positions
         if not any(self._ranges) and not self._busy.any():

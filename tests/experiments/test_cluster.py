@@ -116,7 +116,7 @@ def test_a_slurm_task_takes_the_gpus_that_it_can_see(variables, devices):
 
 def occupancy_on_600_survivors():
     """Returns auto's verdicts, the lanes' occupancy, and the fewest queries of any device in any round."""
-    model, x, y = bumpy(700)
+    model, x, y = bumpy(760)
     rounds, advance, run_round = [], Worker._advance, Scheduler._run_round
 
     def counted(worker, max_steps):

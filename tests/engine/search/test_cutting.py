@@ -15,7 +15,7 @@ from support import bumpy
 SEARCH = SimpleNamespace(targeted=False, unmasked_classes=4, clean_logits=np.zeros((1, 4)))
 EVERYTHING_UNBROKEN = SimpleNamespace(are_unbroken=lambda examples, eps: eps > 0, register=lambda _: None)
 WITH_RESTARTS = {
-    name: dataclasses.replace(attack, restarts=23)
+    name: dataclasses.replace(attack, restarts=39)
     for name, build in ATTACKS.items()
     if isinstance(attack := build(), RestartAttack) and "restarts" in vars(attack)
 }

@@ -101,8 +101,8 @@ def test_host_memory_does_not_grow_with_restarts():
         assert result.cost.backwards - result.cost.idle // 2 == 2 * restarts
         return used
 
-    peak(200)
-    assert peak(20_000) < peak(200) + 2**20
+    peak(200_000)
+    assert peak(20_000_000) < peak(200_000) + 2**20
 
 
 def test_a_break_cancels_the_remaining_restarts():

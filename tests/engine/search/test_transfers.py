@@ -50,8 +50,8 @@ def measure(monkeypatch):
 
 
 def test_more_restarts_move_no_more_bytes(measure):
-    (few, *small), (many, *large) = measure(1e-6, 20), measure(1e-6, 500)
-    assert many.cost.backwards - many.cost.idle // 2 == 4 * 500 * len(many.data) > 20 * few.cost.backwards
+    (few, *small), (many, *large) = measure(1e-6, 30), measure(1e-6, 900)
+    assert many.cost.backwards - many.cost.idle // 2 == 4 * 900 * len(many.data) > 20 * few.cost.backwards
     assert small == large
     assert small[0] >= INPUT_BYTES * len(few.data)
 

@@ -7,10 +7,10 @@ from jostle.engine.storage import checkpoint
 
 @pytest.fixture
 def quick_saves(monkeypatch):
-    """Progress is saved at every tick, trips are one step long, and no report is drawn."""
+    """Progress is saved at every tick, trips are short, and no report is drawn."""
     monkeypatch.setattr(checkpoint.Checkpointer, "due", True)
     monkeypatch.setattr("jostle.engine.search.runner._TICK_SECONDS", 0.01)
-    monkeypatch.setattr("jostle.engine.search.worker._TRIP_SECONDS", (1e-9, 1e-9))
+    monkeypatch.setattr("jostle.engine.search.worker._TRIP_SECONDS", (0.002, 0.002))
     monkeypatch.setattr("jostle.engine.report.pages.refresh", lambda *_: None)
 
 

@@ -53,7 +53,7 @@ def test_sigkill_leaves_nothing_in_the_temporary_folder(out, tmp_path):
 def test_sigterm_saves_progress_and_still_ends_the_process(tmp_path):
     end_a_run(str(tmp_path / "run"), signal.SIGTERM, tmp_path / "tmp")
     state = checkpoint.read_state(tmp_path / "run")
-    assert sum(len(entry.outcome.candidates) for segment in state.segments for entry in segment) >= 18
+    assert sum(segment.load().found.sum() for segment in state.segments) >= 18
     assert not list(tmp_path.glob("run/arrays-*"))
 
 
