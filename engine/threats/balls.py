@@ -254,13 +254,14 @@ class L1(Ball):
 
     def project(self, x: Array, point: Array, eps: Array) -> Array:
         delta = self.free(point - x)
-        room = self._room(x, delta)
+        # On a CPU, a sum over an image whose last axis is short is up to fifty times as slow as a flat one.
+        sizes, room = jnp.abs(delta).ravel(), self._room(x, delta).ravel()
 
         def shrunk(amount: Array) -> Array:
-            return jnp.clip(jnp.abs(delta) - amount, 0, room)
+            return jnp.clip(sizes - amount, 0, room)
 
-        _, amount = bisect(lambda amount: jnp.sum(shrunk(amount)) <= eps, jnp.max(jnp.abs(delta)))
-        return self._displace(x, jnp.sign(delta) * shrunk(amount))
+        _, amount = bisect(lambda amount: jnp.sum(shrunk(amount)) <= eps, jnp.max(sizes))
+        return self._displace(x, jnp.sign(delta) * shrunk(amount).reshape(x.shape))
 
     def sample(self, key: Array, x: Array, eps: Array) -> Array:
         return self._sample_along(jax.random.laplace, key, x, eps)

@@ -25,6 +25,8 @@ def fill_level(slopes: Array, caps: Array, total: Array, most: float) -> Array:
     ends exactly after a few steps.
     """
 
+    slopes, caps = slopes.ravel(), caps.ravel()
+
     def newton(t: Array) -> Array:
         full = t * slopes >= caps
         left = total - jnp.sum(jnp.where(full, caps, 0))
