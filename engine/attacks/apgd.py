@@ -131,7 +131,7 @@ class APGD(RestartAttack):
         return f"APGD({'targeted ' * bool(self.targets)}{self.loss})"
 
     def kernel(self, threat: Ball) -> Kernel[Any]:
-        losses = (LOSSES.index(self.loss),)
+        losses = (LOSSES.index(self.loss),) if self.built_in else ALL
         if not threat.sparse:
             return APGDKernel(losses)
         return ShrinkingL1APGDKernel(losses) if self.shrink else L1APGDKernel(losses)

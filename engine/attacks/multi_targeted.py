@@ -32,7 +32,7 @@ class MultiTargeted(RestartAttack):
     targets: int = MAX_TARGETS
 
     def kernel(self, threat: Ball) -> PGDKernel:
-        return PGDKernel(losses=(LOSSES.index("margin"),))
+        return PGDKernel(losses=(LOSSES.index("margin"),)) if self.built_in else PGDKernel()
 
     def run_knobs(self, restart: int) -> Sequence[float]:
         return Knobs(LOSSES.index("margin"))

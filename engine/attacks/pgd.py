@@ -192,8 +192,9 @@ class PGD(RestartAttack):
             require_choice("step_rule, unless an optax transformation,", self.step_rule, STEP_RULES)
 
     def kernel(self, threat: Ball) -> PGDKernel:
-        if callable(self.loss):
-            return PGDKernel(self.loss, self.step_rule)
+        # The runs of a user's subclass may choose any loss.
+        if callable(self.loss) or not self.built_in:
+            return PGDKernel(self.loss if callable(self.loss) else None, self.step_rule)
         names = ("margin", "probability_margin") if self.loss == "mixed" else (self.loss,)
         return PGDKernel(None, self.step_rule, tuple(map(LOSSES.index, names)))
 

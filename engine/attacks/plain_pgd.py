@@ -39,7 +39,7 @@ class PlainPGD(RestartAttack):
         require_positive("step_fraction", self.step_fraction)
 
     def kernel(self, threat: Ball) -> PGDKernel:
-        return PGDKernel(losses=(TEXTBOOK,))
+        return PGDKernel(losses=(TEXTBOOK,)) if self.built_in else PGDKernel()
 
     def run_knobs(self, restart: int) -> Sequence[float]:
         fraction = -self.step_fraction if self.reverse else self.step_fraction

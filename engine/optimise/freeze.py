@@ -27,6 +27,8 @@ from jostle.engine.optimise.cpu import convolution, pooling, winograd
 
 # A loop that would store more values than this for the backward pass recomputes them instead.
 _LOOP_VALUES = 2**25
+# The values that one example may compute, in a model whose checkpoints are removed.
+_EXAMPLE_VALUES = 2**30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,7 +70,11 @@ def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
     With `bfloat16`, all convolutions and matrix products but the first and the last run in that type, and so
     do the sums of residual blocks.
     """
-    flat = jaxprs.flatten(trace.program, _without_checkpoints if bfloat16 else jaxprs.bind)
+    # A model that is too large to store its values for a backward pass keeps its checkpoints.
+    is_small = (
+        sum(jaxprs.result_sizes(trace.program.jaxpr)) < _EXAMPLE_VALUES * trace.program.in_avals[0].shape[0]
+    )
+    flat = jaxprs.flatten(trace.program, _without_checkpoints if bfloat16 and is_small else jaxprs.bind)
     known, equations = _fold_constants(flat)
     equations = folding.fold_scales(equations, flat.jaxpr.outvars, known)
     winograd_layers = winograd.choose_layers(equations) if platform == "cpu" else []

@@ -32,6 +32,7 @@ class Block:
         count: How many runs each pair gets.
         period: What each time round the circle adds to the number of a restart.
         starts: Gives the starts of some pairs, if any has one.
+        later_runs: At least how many more runs these pairs get in the round, if none is broken.
     """
 
     examples: np.ndarray
@@ -42,6 +43,7 @@ class Block:
     count: int = 1
     period: int = 0
     starts: Starts | None = None
+    later_runs: int = 0
 
     @property
     def pairs(self) -> int:
@@ -117,7 +119,7 @@ class Ledger:
             self.limit = np.where(pairs, np.int32(-1), self.limit)
 
     def fork(self) -> "Ledger":
-        """Returns a ledger that wants the same runs, and has no outcomes."""
+        """Returns a ledger that wants the same runs and has no outcomes, for one host's share of a wave."""
         other = Ledger(self.block, np.zeros(self.block.pairs, bool))
         other.limit = self.limit
         return other

@@ -1,5 +1,6 @@
 """Cuts the work of a round into blocks that fit on the devices. Broken pairs are left out."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -59,7 +60,7 @@ def from_restarts(
                 int(done[live].min(where=done[live] > before, initial=end)),
             )
             if len(pairs) > capacity:
-                # An example's radii stay together.
+                # An example's radii stay together, unless they alone are more than a block holds.
                 whole = np.searchsorted(examples[pairs], examples[pairs[capacity]])
                 pairs, until = pairs[: whole or capacity], min(until, max(_LEAD * before, 1))
             most = max(MAX_POSITIONS // max(len(pairs) + 1, int(runs.queries.max())), 1)
@@ -70,11 +71,9 @@ def from_restarts(
                 np.full(len(pairs), np.inf),
             )
             firsts = np.full(len(pairs), first)
-            yield (
-                pairs,
-                before,
-                Block(examples[pairs], eps[pairs], keep_above, shifted, firsts, until - before, period),
-            )
+            later = len(pairs) * max(restarts.restarts.stop - restarts.restarts.start - until, 0)
+            block = Block(examples[pairs], eps[pairs], keep_above, shifted, firsts, until - before, period)
+            yield pairs, before, dataclasses.replace(block, later_runs=later)
             done[pairs] = until
         else:
             return

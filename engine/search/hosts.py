@@ -35,8 +35,7 @@ class Hosts:
     def joined(cls) -> "Hosts":
         if jax.process_count() == 1:
             return cls()
-        # A TPU pod may number its hosts in another order than their CPUs have, and messages follow the
-        # latter.
+        # A TPU pod may number its hosts differently from their CPUs, whose order the messages follow.
         devices = _messengers()
         return cls(len(devices), devices.index(_own(devices)))
 

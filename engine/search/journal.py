@@ -18,8 +18,7 @@ from jostle.engine.core.random import digest, digest_rows
 from jostle.engine.search.block import Block
 from jostle.engine.search.entries import Arrays, Packed
 
-# A row of a tally holds the number of runs, and then these columns of `Outcomes`, each with its way of adding
-# up.
+# A row of a tally holds the number of runs, and then these columns of `Outcomes`, added up in these ways.
 _TOTALS = {
     "queries": np.add,
     "margin": np.maximum,
@@ -189,6 +188,7 @@ class Series:
             about = {
                 "example": self._examples[pairs],
                 "eps": self._eps[pairs],
+                "name": "",
                 "uses_gradient": self._uses_gradient,
             }
             about |= {"reach": np.inf} if self._leaves_ball else {}
@@ -203,8 +203,7 @@ class Series:
         journal, (numbers, rows) = self._journal, np.divmod(outcomes.position, len(pairs))
         listed = kept | outcomes.has_best_x
         addresses = self._first[pairs[rows]] + (before + numbers).astype(np.uint64)
-        # The listed runs come first: an interrupt must not leave a run counted as done and its break
-        # unrecorded.
+        # These come first: an interrupt must not leave a run counted as done and its break unrecorded.
         journal.record(*tables.take((addresses, outcomes, kept), listed))
         done = before + (end - np.arange(len(pairs)) + len(pairs) - 1) // len(pairs)
         for eps, name in self._names.items() if journal.code else ():

@@ -1,7 +1,6 @@
 """How many lanes to run, and how to spread them over cores and devices."""
 
 import dataclasses
-import functools
 import hashlib
 import math
 import os
@@ -31,14 +30,11 @@ _ASSUMED_ACCELERATOR_BYTES = 2**33
 _MAX_WORKERS = 8
 _ACCELERATOR_WORKERS = 2
 _MAX_VERIFIER_BATCH = 512
-# A small round gets a smaller pool, down to this many lanes on all the devices together. Each size is
-# compiled,
-# so there are few: on an accelerator each is this many times smaller than the last, and a CPU has only the
-# smallest for a round that does not fill its pools this many times.
-_LEAST_POOL, _SMALLER, _CPU_FILLS = 32, 8, 4
 # The devices hold this many pairs per lane, so that few lanes idle at the end of a block, unless their inputs
 # would take more than this many bytes on a CPU, or this share of an accelerator's memory.
-_PAIRS_PER_LANE, _LEAST_CAPACITY, _CPU_INPUT_BYTES, _INPUT_SHARE = 8, 2048, 2**27, 1 / 64
+_PAIRS_PER_LANE, _CPU_INPUT_BYTES, _INPUT_SHARE = 8, 2**27, 1 / 64
+LEAST_CAPACITY = 2048
+"""However few the lanes, the devices hold this many pairs if their inputs fit."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,32 +78,9 @@ class Layout:
     def program(
         self, function: Callable[..., Any], whole: int, split: int, options: Any = None, **settings: Any
     ) -> Any:
-        """Compiles a function that each device runs on its own; see `sharding.program`."""
+        """Calls `sharding.program` with these devices and their compiler options."""
         options = self.compiler_options | (options or {})
         return sharding.program(function, self.devices, whole, split, compiler_options=options, **settings)
-
-    def fitted(self, runs: int, pairs: int) -> "Layout":
-        """Returns the layout that suits a block of only so many runs, on so many pairs."""
-        least = min(max(_LEAST_POOL // len(self.devices), 1), self.per_device)
-        if self.platform == "cpu":
-            sizes = [self.per_device if runs >= _CPU_FILLS * self.lanes else least]
-        else:
-            sizes = [max(self.per_device // _SMALLER**power, least) for power in range(3)]
-        smaller = [
-            dataclasses.replace(
-                self,
-                per_device=size,
-                capacity=min(self.capacity, max(self.capacity * size // self.per_device, _LEAST_CAPACITY)),
-            )
-            for size in sizes
-        ]
-        fitting = [layout for layout in smaller if layout.capacity >= pairs] or [self]
-        return min(fitting, key=functools.partial(self.query_cost, runs))
-
-    def query_cost(self, runs: int, fitted: "Layout") -> float:
-        """Estimates the time for one query of so many runs in a fitted layout, in steps of this one."""
-        # Every step has a fixed cost, which this layout's size was chosen to make small.
-        return math.ceil(runs / fitted.pool_size) * (1 / _SMALLER + fitted.per_device / self.per_device)
 
     def halved(self) -> "Layout | None":
         """Returns a layout that needs half the memory, if there is one."""
@@ -125,7 +98,7 @@ class Layout:
     @property
     def verifier_batch(self) -> int:
         """This is small, as candidates are padded to it, but large enough to reveal batch dependence."""
-        return min(max(self.per_device // _SMALLER, min(self.per_device // 4, 8), 2), _MAX_VERIFIER_BATCH)
+        return min(max(self.per_device // 8, min(self.per_device // 4, 8), 2), _MAX_VERIFIER_BATCH)
 
 
 def choose_layout(
@@ -165,7 +138,7 @@ def choose_layout(
         room = min(memory * _ACCELERATOR_MEMORY_SHARE, _ACCELERATOR_BYTES)
         per_device = _lanes_within(room / lane_bytes, *_ACCELERATOR_LANES)
     lanes, room = workers * len(devices) * per_device, _CPU_INPUT_BYTES if on_cpu else memory * _INPUT_SHARE
-    capacity = min(max(_PAIRS_PER_LANE * lanes, _LEAST_CAPACITY), int(room) // (4 * math.prod(shape)))
+    capacity = min(max(_PAIRS_PER_LANE * lanes, LEAST_CAPACITY), int(room) // (4 * math.prod(shape)))
     return Layout(tuple(devices), workers, per_device, max(capacity, 2 * lanes))
 
 

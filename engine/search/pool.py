@@ -128,8 +128,10 @@ class Pool:
 
     def __init__(self, stepper: Stepper, layout: Layout) -> None:
         self.stepper, self._layout = stepper, layout
-        self.advance = layout.program(self._advance, 5, 2, stepper.oracle.compiler_options, donate_argnums=5)
-        self.empty = layout.program(self._empty, 3, 0)
+        self.advance = layout.program(
+            self._advance, whole=5, split=2, options=stepper.oracle.compiler_options, donate_argnums=5
+        )
+        self.empty = layout.program(self._empty, whole=3, split=0)
 
     def _tasks(self, threat: Threat, inputs: Array, table: TaskTable, position: Array) -> Task:
         return jax.vmap(functools.partial(table.task, threat, inputs))(jnp.maximum(position, 0))
@@ -225,7 +227,7 @@ def _retire(table: TaskTable, controls: Controls, state: PoolState, stopped: Arr
     lanes, position, tally = state
     stats, pair, nowhere = lanes.stats, lax.rem(position, table.pairs), len(tally.best)
     # Of a pair's runs, only one that beats all the others so far can have the best iterate that is wanted.
-    best = tally.best.at[jnp.where(stopped, pair, nowhere)].max(stats.margin, mode="drop")
+    best = tally.best.at[jnp.where(stopped & stats.finished, pair, nowhere)].max(stats.margin, mode="drop")
     is_record = (stats.margin > jnp.maximum(table.keep_above[pair], tally.best[pair])) & (
         stats.margin == best[pair]
     )

@@ -1,11 +1,8 @@
 """Makes a block's runs on this host, on one thread per worker, and recovers when memory runs out."""
 
-import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
-import math
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -22,7 +19,7 @@ from jostle.engine.core.findings import Finding
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.optimise.freeze import Frozen, as_given
 from jostle.engine.optimise.precision import PRECISIONS, frozen_at
-from jostle.engine.search.block import Block, Ledger
+from jostle.engine.search.block import Ledger
 from jostle.engine.search.dealer import Dealer
 from jostle.engine.search.held import Judge
 from jostle.engine.search.lanes import MASKED, Controls, Stepper
@@ -30,6 +27,7 @@ from jostle.engine.search.layout import Layout
 from jostle.engine.search.options import SearchOptions
 from jostle.engine.search.oracle import Oracle
 from jostle.engine.search.pool import Pool
+from jostle.engine.search.pool_sizes import PoolSizes
 from jostle.engine.search.state import SearchState
 from jostle.engine.search.tasks import ResidentInputs, task_table
 from jostle.engine.search.worker import Arguments, Stopwatch, Worker
@@ -38,7 +36,6 @@ from jostle.engine.verify.verifier import Verifier
 
 _TICK_SECONDS = 0.2
 _FEW_CLASSES = 100
-_COMPILE_SECONDS = 5.0
 # Rewriting a model may change its logits by this share of their range, for rounding.
 _REWRITE_TOLERANCE = 1e-3
 
@@ -56,7 +53,7 @@ class PassCounts:
 
 
 class _OutOfMemory(Exception):
-    """The lanes did not fit in memory. No state was lost, so a smaller pool can take over their jobs."""
+    """The lanes did not fit in memory. A smaller pool makes the runs that had not been reported again."""
 
 
 @contextlib.contextmanager
@@ -97,7 +94,7 @@ class Runner:
         self._masks = state.classes <= _FEW_CLASSES or bool(np.any(state.clean_logits < MASKED))
         self._inputs: ResidentInputs | None = None
         self._workers: dict[tuple[Kernel[Any], GradientSource, str, Layout], list[Worker]] = {}
-        self._lost: dict[tuple[Any, ...], float] = collections.defaultdict(float)
+        self._sizes = PoolSizes(layout)
         # An accelerator serves its workers in turn, so it is busy whenever any of them is on a trip.
         self._stepping = Stopwatch(layout.workers if layout.platform == "cpu" else 1)
         self._lock, self._stop = threading.Lock(), threading.Event()
@@ -113,7 +110,7 @@ class Runner:
             wanted = ledger.wanted(start)
             if not (runs := wanted.before(positions.stop) - wanted.before(start)):
                 break
-            layout = self._fitted((work.kernel, work.source, precision), ledger.block, runs)
+            layout = self._sizes.choose((work.kernel, work.source, precision), ledger.block, runs)
             dealer = Dealer(ledger, range(start, positions.stop), layout.workers)
             with contextlib.suppress(_OutOfMemory):
                 yield from self._drive_all(work, precision, layout, dealer)
@@ -123,31 +120,6 @@ class Runner:
             start = dealer.done
             ledger.skip_known()
         yield positions.stop
-
-    def _fitted(self, program: tuple[Any, ...], block: Block, runs: int) -> Layout:
-        """Chooses the size of the pools for so many runs of a block.
-
-        An accelerator takes long to compile, so it keeps to the sizes that it has until they have lost it as
-        much time as another would take to compile.
-        """
-        pairs, cost = max(block.pairs, len(block.runs.name)), functools.partial(self.layout.query_cost, runs)
-        best = self.layout.fitted(runs, pairs)
-        ready = {
-            key[-1]: workers[0]
-            for key, workers in self._workers.items()
-            if key[:-1] == program and key[-1].capacity >= pairs
-        }
-        if best.platform == "cpu" or best in ready or not ready:
-            return best
-        layout = min(ready, key=cost)
-        seconds = (
-            math.ceil(runs / layout.pool_size) * block.runs.queries.mean() / ready[layout].steps_per_second
-        )
-        self._lost[program] += seconds * (1 - cost(best) / cost(layout))
-        if self._lost[program] < _COMPILE_SECONDS:
-            return layout
-        del self._lost[program]
-        return best
 
     def _shrink(self, work: Round) -> None:
         """Halves the lanes, and lets go of everything that was made for the old number."""
@@ -162,7 +134,7 @@ class Runner:
             f"memory ran out at a batch size of {self.layout.lanes:,}, so it was cut to {smaller.lanes:,}"
         )
         self._state.findings.append(Finding("memory", "note", message))
-        self.layout, self._inputs = smaller, None
+        self.layout, self._sizes, self._inputs = smaller, PoolSizes(smaller), None
 
     def _drive_all(self, work: Round, precision: str, layout: Layout, dealer: Dealer) -> Iterator[int]:
         assert work.source is not None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from jostle.engine.attacks.base import Rounds, Summary
 from jostle.engine.attacks.outcomes import NO_OUTCOMES, Outcomes
 from jostle.engine.attacks.work import ItemTable, Restarts, Round
 from jostle.engine.core import tables
+from jostle.engine.core.errors import InputError
 from jostle.engine.optimise.precision import FULL
 from jostle.engine.search import cutting
 from jostle.engine.search.block import Block, Ledger
@@ -34,6 +36,8 @@ Commit = Callable[[Outcomes, int], None]
 # Several hosts split a block into waves, and exchange outcomes after each. The first wave has this many runs
 # per lane, and waves double for as long as they take less than this many seconds.
 _WAVE_RUNS, _WAVE_SECONDS = 32, 2.0
+# The first is smaller if an input from each of its runs would make a larger message than this.
+_WAVE_BYTES = 2**29
 
 
 class Scheduler:
@@ -173,6 +177,10 @@ class Scheduler:
 
     def _ledger(self, block: Block, precision: str) -> Ledger:
         """Opens a block. At a reduced precision, it also asks for the best iterates of near misses."""
+        if np.any(block.eps > self._state.eps[-1]):
+            raise InputError(
+                f"the attack asks for eps {block.eps.max()!s}, which is above those of the evaluation"
+            )
         if self._near_misses and precision != FULL:
             near = self._near_misses.keep_above(block.examples, block.eps)
             np.minimum(block.keep_above, near, out=block.keep_above)
@@ -184,26 +192,42 @@ class Scheduler:
             self._near_misses.note(outcomes)
         return outcomes, kept
 
-    def _run_block(self, work: Round, precision: str, ledger: Ledger, commit: Commit) -> None:
-        """Makes a block's runs, and commits them in order as they end."""
-        block, committed = ledger.block, 0
+    def _run_block(self, work: Round, precision: str, ledger: Ledger, commit: Commit, start: int = 0) -> None:
+        """Makes a block's runs from a position on, and commits them in order as they end.
+
+        If a reduced precision gives NaN or dead gradients, the rest of the block is made in float32.
+        """
+        block, committed, spoiled = ledger.block, start, False
         make = self._waves if self._hosts.count > 1 else self.runner.run
         # Closing the generator stops its workers.
-        with contextlib.closing(make(work, precision, ledger, range(block.size))) as progress:
+        with contextlib.closing(make(work, precision, ledger, range(start, block.size))) as progress:
             for end in progress:
                 if end > committed:
-                    commit(ledger.take(end), committed := end)
+                    outcomes = ledger.take(end)
+                    if spoiled := precision != FULL and self._rounding_may_have_spoiled(outcomes):
+                        break
+                    commit(outcomes, committed := end)
                     ledger.cancel(~self._state.are_unbroken(block.examples, block.eps))
                 self._tick()
+        if spoiled:
+            self._run_block(work, FULL, self._ledger(block, FULL), commit, committed)
+
+    def _rounding_may_have_spoiled(self, outcomes: Outcomes) -> bool:
+        """Whether a run on an example that stays unbroken saw NaN, or the example only zero gradients."""
+        signal = self._state.searched_radius()
+        np.maximum.at(signal, outcomes.example[outcomes.had_signal], outcomes.eps[outcomes.had_signal])
+        failed = (
+            (outcomes.inconclusive_from < np.inf)
+            | (outcomes.bad_gradients > 0)
+            | (signal[outcomes.example] < outcomes.eps)
+        )
+        return bool(np.any(failed & ~np.isin(outcomes.example, outcomes.example[outcomes.broke])))
 
     def _waves(self, work: Round, precision: str, ledger: Ledger, positions: range) -> Generator[int]:
         """Deals each wave to the hosts in proportion to their lanes. Yields the position that is done."""
-        block, own, start, runs = (
-            ledger.block,
-            self._hosts.index,
-            positions.start,
-            _WAVE_RUNS * int(self._lanes.sum()),
-        )
+        block, own, start, lanes = ledger.block, self._hosts.index, positions.start, int(self._lanes.sum())
+        fitting = _WAVE_BYTES // (4 * math.prod(self._state.data.inputs.shape))
+        runs = max(min(_WAVE_RUNS * lanes, fitting), 2 * lanes)
         while start < block.size:
             # A host's breaks must cancel nothing in the ledger until every host knows of them.
             wanted, started, local = ledger.wanted(start), time.perf_counter(), ledger.fork()

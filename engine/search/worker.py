@@ -19,11 +19,9 @@ from jostle.engine.search.pool import Counts, Pool, PoolState, Queue, Tally, Tri
 from jostle.engine.search.tasks import TaskTable
 from jostle.engine.threats import Threat
 
-# A trip is planned to last as long as the block has so far, within these limits. That is how long an
-# interrupt
-# or a cancellation can wait. On a CPU each trip maps its scratch memory again, which for a large model costs
-# a
-# good part of a step.
+# A trip is planned to last as long as the block has so far, within these limits. An interrupt or a
+# cancellation can wait that long. On a CPU each trip maps its scratch memory again, which for a large model
+# costs a good part of a step.
 _TRIP_SECONDS = (0.05, 5.0)
 # It may overrun by this factor to finish the runs that it was dealt.
 _OVERRUN = 1.5
@@ -71,21 +69,21 @@ class Stopwatch:
 
 
 class Worker:
-    """Drives one pool of lanes. Only one thread uses it.
-
-    Attributes:
-        steps_per_second: The speed of its last trip.
-    """
+    """Drives one pool of lanes. Only one thread uses it."""
 
     def __init__(self, pool: Pool, layout: Layout, stepping: Stopwatch) -> None:
         self.layout, self._pool, self._stepping = layout, pool, stepping
         self._state: PoolState | None = None
-        self.steps_per_second = _FIRST_STEPS / _OVERRUN / _TRIP_SECONDS[0]
+        self._steps_per_second = _FIRST_STEPS / _OVERRUN / _TRIP_SECONDS[0]
         # For each field of the queue, what was last sent and its copy on the devices.
         self._sent: dict[str, tuple[np.ndarray, jax.Array]] = {}
 
     def begin(self, arguments: Arguments, dealer: Dealer, judge: Judge, reports_often: bool) -> None:
-        """Takes on a block. Unless it `reports_often`, it reads the tally only for a break or at the end."""
+        """Takes on a block.
+
+        The totals of the runs that found nothing (the pool's `Tally`) are fetched after every trip if it
+        `reports_often`, and otherwise only with a candidate or at the end.
+        """
         self._arguments, self._dealer, self._judge, self._reports_often = (
             arguments,
             dealer,
@@ -104,13 +102,13 @@ class Worker:
         """Asks for work if need be, makes a trip and reports it. Returns None once nothing is left to do."""
         layout, dealer = self.layout, self._dealer
         planned = float(np.clip(time.perf_counter() - self._started, *_TRIP_SECONDS))
-        steps = self.steps_per_second * planned
+        steps = self._steps_per_second * planned
         hungry = [
             i for i, dealt in enumerate(self._ranges) if not dealt and self._busy[i] < layout.per_device
         ]
         if hungry and dealer.has_more:
             # A lane gets through this many runs in a second.
-            rate, lanes = self.steps_per_second / dealer.ledger.block.runs.queries.mean(), layout.per_device
+            rate, lanes = self._steps_per_second / dealer.ledger.block.runs.queries.mean(), layout.per_device
             shares = (int(rate * each) * lanes for each in (_LEAST_SECONDS, planned))
             dealt = dealer.deal(self, (lanes - self._busy[hungry]).tolist(), *shares)
             for device, positions in zip(hungry, dealt, strict=True):
@@ -123,7 +121,7 @@ class Worker:
             trips = self._advance(min(math.ceil(_OVERRUN * steps), MAX_POSITIONS // layout.per_device))
         seconds, self._reported = time.perf_counter() - started, False
         if trips.steps.any():
-            self.steps_per_second = trips.steps.max() / seconds
+            self._steps_per_second = trips.steps.max() / seconds
         rejected, unfinished = (
             0,
             min(trips.first.min(), *(dealt.start for dealt in self._ranges if dealt), MAX_POSITIONS),

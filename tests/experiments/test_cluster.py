@@ -63,7 +63,8 @@ def finish(process, status=0):
 
 
 def test_one_device_eight_devices_and_two_hosts_agree(launch, tmp_path):
-    script = "import sys, test_cluster; print(test_cluster.evaluate_both(sys.argv[1]))"
+    # Several hosts replay a finished run from its saved progress, so the second call tests resuming.
+    script = "import sys, test_cluster; [print(test_cluster.evaluate_both(sys.argv[1])) for _ in range(2)]"
     joined = f"import sys, jostle; jostle.join_hosts(sys.argv[2], 2, int(sys.argv[3])); {script}"
     address = free_address()
     hosts = [

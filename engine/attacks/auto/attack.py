@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,12 +26,40 @@ def _ball(search: SearchView, threat: Ball, budget: float) -> Rounds:
     return Bandit(search, threat).rounds(budget)
 
 
-SCHEDULES: dict[str | None, Callable[[SearchView, Any, float], Rounds]] = {
-    "ball": _ball,
-    "pixels": schedules.pixels,
-    "patch": schedules.patch,
-    "grid": schedules.grid,
-    "poses": schedules.poses,
+def _staged_queries(search: SearchView, threat: Threat, budget: float) -> float:
+    return _typical(search, config.TYPICAL_STAGED_QUERIES * budget)
+
+
+def _ball_queries(search: SearchView, threat: Ball, budget: float) -> float:
+    if search.gradients.original.labels_only:
+        return _staged_queries(search, threat, budget)
+    if search.stochastic:
+        return stochastic.main_attack(budget).expected_queries(search, threat)
+    return _typical(search, config.TYPICAL_QUERIES * math.sqrt(budget))
+
+
+def _typical(search: SearchView, each: float) -> float:
+    """Estimates the total queries from a typical number for each survivor, and from the work so far."""
+    typical = np.count_nonzero(search.frontier()) * each
+    return float(max(typical, config.PROGRESS_LEAD * search.queries_on_unbroken()))
+
+
+class Schedule(NamedTuple):
+    """The rounds under one kind of threat, their expected queries, and whether they need scores."""
+
+    rounds: Callable[[SearchView, Any, float], Rounds]
+    expected_queries: Callable[[SearchView, Any, float], float] = _staged_queries
+    needs_scores: bool = True
+
+
+SCHEDULES: dict[str | None, Schedule] = {
+    "ball": Schedule(_ball, _ball_queries),
+    "pixels": Schedule(schedules.pixels),
+    "patch": Schedule(schedules.patch),
+    "grid": Schedule(
+        schedules.grid, lambda search, threat, _: Grid().expected_queries(search, threat), False
+    ),
+    "poses": Schedule(schedules.poses, needs_scores=False),
 }
 """What the default attack runs under a threat, by the threat's `schedule`."""
 
@@ -72,8 +100,7 @@ class Auto(Attack):
             raise InputError(f"the attack auto has no schedule for {threat.name}; {advice}")
 
     def check(self, search: SearchView, threat: Threat) -> None:
-        # Trying poses needs no scores, so it works on any model.
-        if not search.gradients.original.labels_only or threat.schedule in ("grid", "poses"):
+        if not (search.gradients.original.labels_only and SCHEDULES[threat.schedule].needs_scores):
             return
         if search.stochastic:
             raise InputError("the model gives only labels and is stochastic; auto has no attack for that")
@@ -81,15 +108,7 @@ class Auto(Attack):
             raise InputError(f"the model gives only labels, for which there is no attack under {threat.name}")
 
     def rounds(self, search: SearchView, threat: Threat) -> Rounds:
-        return SCHEDULES[threat.schedule](search, threat, self.budget)
+        return SCHEDULES[threat.schedule].rounds(search, threat, self.budget)
 
     def expected_queries(self, search: SearchView, threat: Threat) -> float:
-        each = config.TYPICAL_STAGED_QUERIES * self.budget
-        if threat.schedule == "grid":
-            return Grid().expected_queries(search, threat)
-        if threat.schedule == "ball" and not search.gradients.original.labels_only:
-            if search.stochastic:
-                return stochastic.main_attack(self.budget).expected_queries(search, threat)
-            each = config.TYPICAL_QUERIES * math.sqrt(self.budget)
-        typical = np.count_nonzero(search.frontier()) * each
-        return float(max(typical, config.PROGRESS_LEAD * search.queries_on_unbroken()))
+        return SCHEDULES[threat.schedule].expected_queries(search, threat, self.budget)

@@ -104,7 +104,9 @@ def test_the_frontier_gives_the_closed_form_for_fewer_passes():
     case, threat = linear(classes=10), jostle.Linf()
     radii = case.radii(threat, np.arange(1, 9) / 20)
     every, frontier = (
-        jostle.evaluate(case.model, case.x, case.y, threat, radii, attack=jostle.PGD(frontier=choice))
+        jostle.evaluate(
+            case.model, case.x, case.y, threat, radii, attack=jostle.PGD(frontier=choice), batch_size=32
+        )
         for choice in (False, True)
     )
     for eps in radii:

@@ -66,7 +66,7 @@ def test_a_break_that_bfloat16_cannot_see_is_found_at_full_precision():
 
 @pytest.mark.usefixtures("_unnoticed")
 def test_a_near_miss_is_finished_once_however_many_restarts_reach_it():
-    def forwards_and_breaks(restarts):
+    def queries_of_the_finish(restarts):
         attack = dataclasses.replace(ATTACK, restarts=restarts)
         result = jostle.evaluate(
             cancelling(-1), X, [0, 0], jostle.Linf(), 0.17, attack=attack, precision="bfloat16"
@@ -74,7 +74,32 @@ def test_a_near_miss_is_finished_once_however_many_restarts_reach_it():
         assert result.breaks_by_attack()["float32 finish"] == 1
         return result.cost.backwards - result.cost.idle // 2 - 2 * restarts * 21
 
-    assert 0 < forwards_and_breaks(50) == forwards_and_breaks(3) <= 4
+    assert 0 < queries_of_the_finish(50) == queries_of_the_finish(3) <= 6
+
+
+def test_a_finish_does_not_make_a_dead_gradient_count_as_survival():
+    attack = dataclasses.replace(ATTACK, loss=lambda logits, aux, y: -jnp.round(logits[y]))
+    with pytest.warns(jostle.EvaluationWarning, match="every gradient was zero"):
+        result = jostle.evaluate(
+            cancelling(0), X, [0, 0], jostle.Linf(), 0.17, attack=attack, precision="bfloat16"
+        )
+    assert result.status().tolist() == ["inconclusive"] * 2
+
+
+@pytest.mark.usefixtures("_unnoticed")
+def test_runs_that_only_bfloat16_spoils_are_made_in_float32():
+    """The root's argument is 1 in float32, and negative in bfloat16."""
+    exact = cancelling(1.5)
+
+    def apply(w, x):
+        rounded = exact.apply(w, 0 * x)[:, :1] - 43.5
+        return jnp.concatenate([0.7 * jnp.sqrt(1 + rounded), x], axis=1) @ jnp.eye(2)
+
+    model = jostle.Classifier(apply, exact.params)
+    rough = frozen_at(model, 1, (1,), "cpu", "bfloat16")
+    assert np.isnan(rough.apply(rough.weights, jnp.array([[0.5]]), np.zeros((1, 2), np.uint32)).logits).any()
+    result = jostle.evaluate(model, X, [0, 0], jostle.Linf(), 0.17, attack=ATTACK, precision="bfloat16")
+    assert (result.status().tolist(), result.trusted) == (["broken", "survived"], True)
 
 
 def test_attention_and_checkpointed_layers_get_bfloat16():

@@ -65,7 +65,7 @@ def test_items_and_small_blocks_give_the_same_result_as_restarts_on_the_device(m
     expected, results = run(pgd), [run(Listed())]
     assert sum(len(outcome.candidates) for outcome in heard) >= np.sum(expected.status(0.1) == "broken") > 0
     assert max(outcome.queries for outcome in heard) == 5
-    monkeypatch.setattr(layout, "_LEAST_CAPACITY", 1)
+    monkeypatch.setattr(layout, "LEAST_CAPACITY", 1)
     monkeypatch.setattr(layout, "_PAIRS_PER_LANE", 3)
     for result in (*results, run(pgd)):
         np.testing.assert_array_equal(result.verdicts.status, expected.verdicts.status)

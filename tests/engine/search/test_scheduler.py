@@ -117,7 +117,7 @@ def test_a_break_cancels_the_remaining_restarts():
 def test_restarts_of_one_example_fill_the_pool():
     case = linear()
     cost = jostle.evaluate(
-        case.model, case.x[:1], case.y[:1], jostle.Linf(), 1e-5, attack=jostle.PGD(5, 2000)
+        case.model, case.x[:1], case.y[:1], jostle.Linf(), 1e-5, attack=jostle.PGD(5, 20_000)
     ).cost
     assert cost.idle < 0.1 * cost.passes
 

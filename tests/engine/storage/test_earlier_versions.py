@@ -124,7 +124,8 @@ def test_certificates_and_shift_open_and_stay_in_the_report():
     ],
 )
 def test_runs_are_attacked_again_in_full_and_keep_their_breaks(folder, changes, started, monkeypatch):
-    changes = changes | {"model": model(noisy=True) if folder == "stochastic" else model(), "batch_size": 1}
+    changes = changes | {"model": model(noisy=True) if folder == "stochastic" else model()}
+    changes |= {"batch_size": 1, "precision": "float32"}
     fresh, expected = run(None, **changes), started.copy()
     again = shutil.copytree(folder, "again")
     started.clear()

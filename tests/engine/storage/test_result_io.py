@@ -143,6 +143,7 @@ def test_a_failed_overwrite_keeps_the_old_run(tmp_path, monkeypatch):
         (lambda content: {**content, "version": 99}, "version 99"),
         (lambda content: {**content, "arrays": {**content["arrays"], "folder": "../elsewhere"}}, "damaged"),
         (lambda content: {**content, "settings": None}, "damaged"),
+        (lambda content: {**content, "arrays": {**content["arrays"], "sha256": None}}, "damaged"),
         (lambda content: with_threat(content, bounds=[]), "bounds is not a pair"),
         (lambda content: with_threat(content, norm="Patch", stride=0), "stride cannot be 0"),
         (lambda content: with_threat(content, norm="Lp"), "'Lp', is not one of jostle's"),

@@ -12,6 +12,9 @@ import pytest
 
 import jostle
 from jostle.engine.evaluation.recheck import recheck
+from jostle.engine.results.result import ExampleResults
+from jostle.engine.storage.schemas import stored_name
+from jostle.engine.threats import records
 from support import ROOT, linear
 
 OWN = Path(__file__).parent / "own"
@@ -160,6 +163,10 @@ def test_every_setting_reaches_the_compiled_search(own):
 
     again = jax.tree.map(lambda leaf: leaf, Quiet(sizes=(2, 3), criterion=Slotted(0.2)))
     assert (again.sizes, again.criterion.lead) == ((2, 3), 0.2)
+
+
+def test_a_threat_cannot_take_the_name_of_any_saved_column():
+    assert {stored_name(field.name) for field in dataclasses.fields(ExampleResults)} <= records._RESERVED
 
 
 def test_what_could_not_be_saved_is_refused_before_the_attack(own):
