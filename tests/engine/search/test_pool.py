@@ -10,6 +10,7 @@ from jostle.engine.attacks.noisy_pgd import NoisyPGDKernel
 from jostle.engine.attacks.patch_pgd import PatchPGDKernel
 from jostle.engine.attacks.rays import RaySKernel
 from jostle.engine.attacks.registry import ATTACKS
+from jostle.engine.core import jaxprs
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.optimise.freeze import freeze
 from jostle.engine.search.lanes import Controls, Stepper
@@ -77,4 +78,6 @@ def test_kernels_lower_for_accelerators(name, threat, precision):
     assert ("bf16" in text) == (precision == "bfloat16")
     if name == "pgd":
         # An accelerator waits for the host at each of these. The two loops refill the lanes and step them.
-        assert (text.count("stablehlo.while"), text.count("stablehlo.if")) == (2, 0)
+        program = pool.advance.trace(*arguments).jaxpr.jaxpr
+        names = [equation.primitive.name for equation in jaxprs.equations(program)]
+        assert (names.count("while"), names.count("cond")) == (2, 0)
