@@ -23,10 +23,8 @@ def from_table(table: ItemTable, state: SearchState, capacity: int) -> Iterator[
     while len(left := left[state.are_unbroken(table.examples[left], table.eps[left])]):
         rows, left = left[:most], left[most:]
         state.register(table.runs.name[rows])
-        pairs, starts = (
-            (table.examples[rows], table.eps[rows], keep_above[rows]),
-            _of_rows(table.starts, rows),
-        )
+        pairs = (table.examples[rows], table.eps[rows], keep_above[rows])
+        starts = _of_rows(table.starts, rows)
         yield rows, Block(*pairs, tables.take(table.runs, rows), np.arange(len(rows)), starts=starts)
 
 
@@ -55,10 +53,8 @@ def from_restarts(
             if (before := int(done[live].min())) >= end:
                 break
             # The pairs that are furthest behind catch up with the next ones.
-            pairs, until = (
-                live[done[live] == before],
-                int(done[live].min(where=done[live] > before, initial=end)),
-            )
+            pairs = live[done[live] == before]
+            until = int(done[live].min(where=done[live] > before, initial=end))
             if len(pairs) > capacity:
                 # An example's radii stay together, unless they alone are more than a block holds.
                 whole = np.searchsorted(examples[pairs], examples[pairs[capacity]])
@@ -66,10 +62,8 @@ def from_restarts(
             most = max(MAX_POSITIONS // max(len(pairs) + 1, int(runs.queries.max())), 1)
             pairs, until = np.sort(pairs), min(until, before + most)
             laps, first = divmod(before - begin, lap)
-            shifted, keep_above = (
-                runs._replace(restart=runs.restart + laps * period),
-                np.full(len(pairs), np.inf),
-            )
+            shifted = runs._replace(restart=runs.restart + laps * period)
+            keep_above = np.full(len(pairs), np.inf)
             firsts = np.full(len(pairs), first)
             later = len(pairs) * max(restarts.restarts.stop - restarts.restarts.start - until, 0)
             block = Block(examples[pairs], eps[pairs], keep_above, shifted, firsts, until - before, period)

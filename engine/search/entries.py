@@ -21,10 +21,8 @@ def pack(addresses: np.ndarray, outcomes: Outcomes, metadata: dict[str, str] | N
     """Returns a safetensors file, which `docs/formats.md` describes. `addresses` are keys to find runs by."""
     names = {name: index for index, name in enumerate(dict.fromkeys(outcomes.name))}
     columns: dict[str, Any] = outcomes._asdict() | {"name": list(map(names.get, outcomes.name))}
-    candidates, has_input = (
-        outcomes.candidate[outcomes.found],
-        np.column_stack([outcomes.found, outcomes.has_best_x]),
-    )
+    candidates = outcomes.candidate[outcomes.found]
+    has_input = np.column_stack([outcomes.found, outcomes.has_best_x])
     inputs = np.column_stack([outcomes.candidate, outcomes.best_x])
     inputs[outcomes.found, 0] = tables.objects(found.x_adv for found in candidates)
     arrays: Arrays = {
@@ -77,10 +75,8 @@ class Packed:
     def load(self, rows: np.ndarray | slice = slice(None), which: int = 0) -> Outcomes:
         """Returns some runs, each with its candidate number `which` and with its address as its position."""
         arrays, counts = self.arrays, self.arrays["runs"][:, -2:].astype(np.int64)
-        (candidates, points), (candidates_before, points_before) = (
-            counts[rows].T,
-            (counts.cumsum(axis=0) - counts)[rows].T,
-        )
+        (candidates, points) = counts[rows].T
+        (candidates_before, points_before) = (counts.cumsum(axis=0) - counts)[rows].T
         columns = dict(zip(_RUNS, arrays["runs"][rows].T, strict=False))
         columns["name"] = tables.objects(arrays["attacks"].tobytes().decode().split("\0"))[
             columns["name"].astype(int)

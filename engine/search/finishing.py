@@ -43,11 +43,9 @@ class NearMisses:
         for row in np.flatnonzero(
             outcomes.has_best_x & outcomes.had_signal & (outcomes.queries >= _QUERIES[1])
         ):
-            example, eps, margin = (
-                int(outcomes.example[row]),
-                float(outcomes.eps[row]),
-                float(outcomes.margin[row]),
-            )
+            example = int(outcomes.example[row])
+            eps = float(outcomes.eps[row])
+            margin = float(outcomes.margin[row])
             key = (example, bisect.bisect_left(self._state.eps, eps))
             if margin > (self._due[key][0] if key in self._due else self._bar[key]):
                 queries = int(np.clip(outcomes.queries[row] * _SHARE, *_QUERIES))

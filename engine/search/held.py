@@ -100,10 +100,8 @@ class Judge:
         """
         block, stats, state = ledger.block, held.stats, self._state
         figures = {name: column for name, column in stats._asdict().items() if name in Outcomes._fields}
-        outcomes, pairs = (
-            self.completed(block.describe(held.positions, **figures)),
-            held.positions % block.pairs,
-        )
+        outcomes = self.completed(block.describe(held.positions, **figures))
+        pairs = held.positions % block.pairs
         wanted = held.positions <= ledger.limit[pairs]
         offering = np.flatnonzero(wanted & (stats.promising | state.stochastic))
         if len(offering):

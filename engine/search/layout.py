@@ -121,10 +121,8 @@ def choose_layout(
     else:
         workers = _ACCELERATOR_WORKERS
     memory = (devices[0].memory_stats() or {}).get("bytes_limit", _ASSUMED_ACCELERATOR_BYTES)
-    on_cpu, lane_bytes = (
-        devices[0].platform == "cpu",
-        4 * (8 * (math.prod(shape) + program.out_avals[0].shape[1]) + _activations(equations)),
-    )
+    on_cpu = devices[0].platform == "cpu"
+    lane_bytes = 4 * (8 * (math.prod(shape) + program.out_avals[0].shape[1]) + _activations(equations))
     if batch_size is not None:
         workers = max(count for count in range(1, workers + 1) if batch_size // len(devices) % count == 0)
         per_device = batch_size // (workers * len(devices))

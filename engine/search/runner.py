@@ -164,12 +164,10 @@ class Runner:
         self, work: Round, precision: str, layout: Layout, dealer: Dealer, judge: Judge
     ) -> list[Worker]:
         """Sends a block to the devices, and returns workers that are ready for it, with compiled programs."""
-        source, state, owner, block = (
-            work.source,
-            self._state,
-            self._state.gradients.original,
-            dealer.ledger.block,
-        )
+        source = work.source
+        state = self._state
+        owner = self._state.gradients.original
+        block = dealer.ledger.block
         assert source is not None
         started = time.perf_counter()
         other = source.gradient_model

@@ -130,12 +130,10 @@ class ResidentInputs:
     """
 
     def __init__(self, inputs: Inputs, layout: Layout, capacity: int) -> None:
-        self._inputs, self._layout, self._capacity, self._part = (
-            inputs,
-            layout,
-            capacity,
-            -(-capacity // _PARTS),
-        )
+        self._inputs = inputs
+        self._layout = layout
+        self._capacity = capacity
+        self._part = -(-capacity // _PARTS)
         self.array: Array = _zeros((capacity + self._part, *inputs.shape), layout.replicated)
         self._rows, self._used = np.full(len(inputs), -1), 0
 

@@ -84,12 +84,10 @@ class Worker:
         The totals of the runs that found nothing (the pool's `Tally`) are fetched after every trip if it
         `reports_often`, and otherwise only with a candidate or at the end.
         """
-        self._arguments, self._dealer, self._judge, self._reports_often = (
-            arguments,
-            dealer,
-            judge,
-            reports_often,
-        )
+        self._arguments = arguments
+        self._dealer = dealer
+        self._judge = judge
+        self._reports_often = reports_often
         self._started, devices = time.perf_counter(), len(self.layout.devices)
         self._ranges, self._busy = [range(0)] * devices, np.zeros(devices, int)
         self._resume, self._reported, self._is_new = np.zeros(self.layout.pool_size, bool), True, True
@@ -122,10 +120,8 @@ class Worker:
         seconds, self._reported = time.perf_counter() - started, False
         if trips.steps.any():
             self._steps_per_second = trips.steps.max() / seconds
-        rejected, unfinished = (
-            0,
-            min(trips.first.min(), *(dealt.start for dealt in self._ranges if dealt), MAX_POSITIONS),
-        )
+        rejected = 0
+        unfinished = min(trips.first.min(), *(dealt.start for dealt in self._ranges if dealt), MAX_POSITIONS)
         self._resume = np.zeros_like(self._resume)
         if trips.held.any():
             assert self._state is not None

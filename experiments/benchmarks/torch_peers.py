@@ -229,10 +229,8 @@ def _gradient_rate(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
 
 def _restarts(model: Counted, job: Job, x: Tensor, y: Tensor) -> Job:
     """Compiles, waits for this process's turn, and takes the best rate of a few runs on a full batch."""
-    attack, rows = (
-        _CONTENDERS[job["contender"]](model, job, job["eps"][0]),
-        torch.arange(job["batch_size"]) % len(x),
-    )
+    attack = _CONTENDERS[job["contender"]](model, job, job["eps"][0])
+    rows = torch.arange(job["batch_size"]) % len(x)
     timer = timeit.Timer(lambda: attack(x[rows], y[rows]).sum().item())
     first = timer.timeit(1)
     print("ready")

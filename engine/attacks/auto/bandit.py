@@ -204,10 +204,8 @@ class Bandit:
         random = np.random.default_rng(derive_key(self._search.seed, "audit", number))
         passed_over = np.setdiff1d(np.arange(len(examples)), rows[: size - explored])
         random_rows = random.permutation(passed_over)[:explored]
-        chosen, random_arms = (
-            slice(size - len(random_rows)),
-            (number + np.arange(len(random_rows))) % len(arms),
-        )
+        chosen = slice(size - len(random_rows))
+        random_arms = (number + np.arange(len(random_rows))) % len(arms)
         work = Work(
             examples[np.append(rows[chosen], random_rows)], arms, np.append(which[chosen], random_arms)
         )
