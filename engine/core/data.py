@@ -48,9 +48,14 @@ class Inputs:
         x = _as_float(self.raw(index))
         return x if self.bounds is None else np.clip(x, *self.bounds)
 
+    @property
+    def chunk_rows(self) -> int:
+        """How many examples to read at a time."""
+        return max(CHUNK_BYTES // (4 * int(np.prod(self.shape))), 1)
+
     def chunks(self, rows: int | None = None) -> Iterator[np.ndarray]:
         """Yields the indices of all the examples, `rows` or a bounded number of bytes at a time."""
-        rows = rows or max(CHUNK_BYTES // (4 * int(np.prod(self.shape))), 1)
+        rows = rows or self.chunk_rows
         for start in range(0, len(self), rows):
             yield np.arange(start, min(start + rows, len(self)))
 

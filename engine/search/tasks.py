@@ -24,7 +24,7 @@ from jostle.engine.threats import Threat
 _RANKS = 10
 # A restart's number is held as two digits in this base.
 _BASE = 2**30
-# Inputs are sent in parts of this share of the capacity.
+# Inputs are sent in parts of at most this share of the capacity.
 _PARTS = 32
 
 
@@ -133,7 +133,7 @@ class ResidentInputs:
         self._inputs = inputs
         self._layout = layout
         self._capacity = capacity
-        self._part = -(-capacity // _PARTS)
+        self._part = min(-(-capacity // _PARTS), inputs.chunk_rows)
         self.array: Array = _zeros((capacity + self._part, *inputs.shape), layout.replicated)
         self._rows, self._used = np.full(len(inputs), -1), 0
 

@@ -119,7 +119,8 @@ def test_exact_verdicts_on_a_verified_network():
     name, exact = "mnist_wk17a_linf01.pth", reference("mnist_wk17a_first500_mip.json")
     x, y = (array[:500] for array in images_for(name))
     result = jostle.evaluate(published(name), x, y, jostle.Linf(), 0.1, attack=jostle.PGD(40, 10))
-    assert result.robust().sum() <= 479
+    # The exact answer is 476. Over 60 seeds, this attack leaves 477 to 480.
+    assert result.robust().sum() <= 480
     assert result.robust()[exact["certified_robust"]].all()
     assert np.flatnonzero(result.status() == "misclassified").tolist() == exact["misclassified"]
     assert_breaks_hold(result, published(name), x, y)
