@@ -166,6 +166,7 @@ COMBINED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMBINED)
+@pytest.mark.long
 def test_changes_of_the_logits_do_not_help_a_published_checkpoint(name):
     model, x, y, alone = digits()
     labels = 7 - y if "reversed" in name else y
@@ -173,6 +174,7 @@ def test_changes_of_the_logits_do_not_help_a_published_checkpoint(name):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_other_examples_other_radii_and_layouts_do_not_help_a_published_checkpoint():
     model, x, y, left = digits()
     model = followed_by(model, without_last_two)

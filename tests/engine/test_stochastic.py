@@ -77,11 +77,11 @@ def test_averaging_finds_a_gradient_that_single_draws_hide():
     eps = CASE.radii(threat)[1]
     one, many = (
         jostle.evaluate(model, CASE.x, CASE.y, threat, eps, attack=jostle.FGSM(), eot=eot)
-        for eot in (1, 3000)
+        for eot in (1, 30_000)
     )
     assert one.robust_accuracy() > 0.7
     assert many.robust_accuracy() == pytest.approx(CASE.robust(threat, eps).mean(), abs=0.02)
-    assert many.cost.backwards - many.cost.idle // 2 == 3000 * 2 * len(CASE.x)
+    assert many.cost.backwards - many.cost.idle // 2 == 30_000 * 2 * len(CASE.x)
 
 
 @pytest.mark.slow

@@ -84,7 +84,9 @@ def test_a_component_beside_its_twin(capsys):
     assert 50 < ours <= theirs + 2 < 100
 
 
-@pytest.mark.parametrize(("case", "survivors"), [("resnet2b", 64), ("cifar10_pgd", 155)])
+@pytest.mark.parametrize(
+    ("case", "survivors"), [pytest.param("resnet2b", 64, marks=pytest.mark.long), ("cifar10_pgd", 155)]
+)
 def test_the_default_attack_beside_a_recorded_autoattack(case, survivors, capsys):
     asset()
     pytest.importorskip("torch")
@@ -95,6 +97,7 @@ def test_the_default_attack_beside_a_recorded_autoattack(case, survivors, capsys
     assert case == "resnet2b" or float(saving.rstrip("x")) > 4
 
 
+@pytest.mark.long
 def test_the_shipped_models_can_be_made_again(tmp_path):
     compiling.optimise()
     digits = demo.FILES / demo.DIGITS

@@ -118,6 +118,7 @@ def test_noisy_queries_outside_the_ball_decide_nothing():
     ("name", "threat", "eps", "left_by_pyautoattack"),
     [("mnist_cnn_a_adv.model", jostle.L2(), 2, 37), ("mnist_wk17a_linf01.pth", jostle.Linf(), 0.175, 24)],
 )
+@pytest.mark.long
 def test_it_beats_autoattack_on_threats_that_a_model_was_not_trained_for(
     name, threat, eps, left_by_pyautoattack
 ):

@@ -153,6 +153,7 @@ def test_the_box_and_the_mask_count_in_the_models_favour():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_most_of_the_exactly_robust_digits_are_certified_and_no_other():
     name = "mnist_wk17a_linf01.pth"
     x, y = (each[:500] for each in images_for(name))

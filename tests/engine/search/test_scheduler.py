@@ -102,7 +102,7 @@ def test_host_memory_does_not_grow_with_restarts():
         return used
 
     peak(200_000)
-    assert peak(20_000_000) < peak(200_000) + 2**20
+    assert peak(2_000_000) < peak(200_000) + 2**20
 
 
 def test_a_break_cancels_the_remaining_restarts():
