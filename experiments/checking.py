@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TypeVar
 
 from absl import flags
@@ -15,7 +14,7 @@ from jostle.engine.diagnostics.diagnose import Diagnosis
 from jostle.engine.diagnostics.trials import DRAWS
 from jostle.engine.report import attack_names, content
 from jostle.experiments import display
-from jostle.experiments.flags.base import Flag, command_line
+from jostle.experiments.flags.base import Flag, command_line, local_path
 from jostle.experiments.flags.evaluation import DRAWS_FLAG, EVALUATION_FLAGS, read_evaluation
 
 Found = TypeVar("Found", bound=Diagnosis)
@@ -45,7 +44,7 @@ def run(
 
     With no `attack`, the check runs attacks of its own, and by default transfers from the undefended model.
     """
-    outputs = OwnedFiles(Path(values.out).expanduser(), name) if values.out else None
+    outputs = OwnedFiles(out, name) if (out := local_path(values)) else None
     record, plots = f"{name}.json", [f"{name}.png"] if plotted else []
     if outputs is not None:
         outputs.require_room(record, *plots)

@@ -22,7 +22,7 @@ from jostle.engine.results.result import Result
 from jostle.engine.results.settings import same_model
 from jostle.engine.storage import result_io
 from jostle.experiments import checking, display
-from jostle.experiments.flags.base import Flag
+from jostle.experiments.flags.base import Flag, local_path
 
 FLAGS = [
     Flag("threat", "eps", str, None, "The radius to rank at. By default, the largest that the runs share."),
@@ -34,12 +34,13 @@ FLAGS = [
 def run(values: flags.FlagValues, *names: str) -> int:
     if not names:
         raise InputError("give the run folders to compare")
+    out = local_path(values)
     eps = None if values.eps is None else parse_number(values.eps, "--eps")
     distinct = {name if "://" in name else Path(name).expanduser().resolve(): name for name in names}
     board = leaderboard([_entry(name.rstrip("/")) for name in distinct.values()], eps)
     display.show_sections(board.sections)
-    if values.out:
-        display.show_files(board.write(Path(values.out).expanduser(), "leaderboard"))
+    if out:
+        display.show_files(board.write(out, "leaderboard"))
     return 0
 
 

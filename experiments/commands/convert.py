@@ -18,7 +18,7 @@ from absl import flags
 from jostle.engine.core.epsilons import parse_number
 from jostle.engine.core.errors import InputError
 from jostle.experiments import loading
-from jostle.experiments.flags.base import Flag, require_flags, values_of
+from jostle.experiments.flags.base import Flag, required_out, values_of
 from jostle.models import store
 from jostle.models.checkpoints import read_checkpoint
 from jostle.models.conversion import ARCHITECTURES, Facts, convert, recognise, robustbench
@@ -61,8 +61,7 @@ FLAGS = [
 
 
 def run(values: flags.FlagValues, source_model: str) -> int:
-    require_flags(values, "out")
-    facts, out = _facts(values), Path(values.out).expanduser()
+    out, facts = required_out(values), _facts(values)
     store.require_room(out, values.overwrite)
     accuracy = parse_number(values.clean_accuracy, "--clean_accuracy") if values.clean_accuracy else None
     notes: list[str] = []

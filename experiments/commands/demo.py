@@ -22,7 +22,7 @@ from jostle.engine.threats import Linf
 from jostle.experiments import display, room
 from jostle.experiments.datasets import sources
 from jostle.experiments.demo_files import DEFENDED, DIGITS, FILES, UNDEFENDED
-from jostle.experiments.flags.base import Flag, local_out
+from jostle.experiments.flags.base import Flag, local_path
 from jostle.models.defences.catalogue import defend
 from jostle.models.loading import load_model
 
@@ -39,9 +39,9 @@ FLAGS = [
 
 
 def run(values: flags.FlagValues) -> int:
-    if folder := local_out(values):
-        OwnedFiles(folder, "result").require_room(f"{FAKE}/")
-        room.for_evaluation(folder / FAKE)
+    if out := local_path(values):
+        OwnedFiles(out, "result").require_room(f"{FAKE}/")
+        room.for_evaluation(out / FAKE)
     x, y, ids = sources.examples_from(FILES / DIGITS, values.examples)
     undefended = _shipped(UNDEFENDED)
     command = shlex.join(["jostle", "demo", f"--examples={values.examples}"])
@@ -54,7 +54,6 @@ def run(values: flags.FlagValues) -> int:
         return result, result.baselines
 
     # The run that is saved in --out goes first, so that an unusable folder stops the demo at once.
-    out = Path(values.out) if values.out else None
     real, beside_real = attack(_shipped(DEFENDED), _EPS, out)
     fake, beside_fake = attack(defend(undefended, "bit_depth"), _EPS[-1:], out and out / FAKE)
     assert beside_fake.non_adaptive is not None

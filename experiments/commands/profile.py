@@ -32,7 +32,7 @@ from jostle.engine.threats import Threat
 from jostle.experiments import display, room
 from jostle.experiments.datasets.sources import Examples
 from jostle.experiments.flags.attack import BUDGET_FLAG, SEED_FLAG
-from jostle.experiments.flags.base import Flag, command_line, local_out, require_flags, values_of
+from jostle.experiments.flags.base import Flag, command_line, local_path, require_flags, values_of
 from jostle.experiments.flags.data import EXAMPLE_FLAGS, has_images, model_and_examples
 from jostle.experiments.flags.hardware import HARDWARE_FLAGS
 from jostle.experiments.flags.shift_sets import SHIFT_FLAGS, plan_shift
@@ -71,8 +71,7 @@ FLAGS = [
 
 def run(values: flags.FlagValues) -> int:
     require_flags(values, "model", "data")
-    if "://" in (values.out or ""):
-        raise InputError("--out must be a local folder")
+    out = local_path(values)
     if not all(map(str.strip, values.model)):
         raise InputError("--model has an empty entry")
     problems = [model_and_examples(values, spec=spec.strip()) for spec in values.model]
@@ -81,7 +80,7 @@ def run(values: flags.FlagValues) -> int:
     names, command = [model.name for model, _ in problems], command_line("profile", values)
     if len(set(map(_folder_name, names))) < len(names):
         names = [f"{number} {name}" for number, name in enumerate(names, 1)]
-    if out := local_out(values):
+    if out:
         document.require_room(out, STEM, "png", "json")
         for name, (plan, _), measure in zip(names, plans, shifts, strict=True):
             _require_room(out, _folder_name(name), plan, measure is not None)

@@ -8,14 +8,12 @@ Example:
     jostle report run --npz=adversarial.npz
 """
 
-from pathlib import Path
-
 from absl import flags
 
 from jostle.engine.core.files import require_new
 from jostle.engine.report import export, pages
 from jostle.experiments import loading
-from jostle.experiments.flags.base import Flag
+from jostle.experiments.flags.base import Flag, local_path
 from jostle.experiments.flags.data import SAVED_MODEL_FLAG
 
 FLAGS = [
@@ -29,12 +27,10 @@ FLAGS = [
 
 
 def run(values: flags.FlagValues, run_folder: str) -> int:
+    out, npz, png = (local_path(values, name) for name in ("out", "npz", "png"))
     location, result, given = loading.open_run(run_folder, values.model)
     folder = location.folder
     eps = result.eps[result.level(values.eps or result.eps[-1])]
-    out, npz, png = (
-        Path(each).expanduser() if each else None for each in (values.out, values.npz, values.png)
-    )
     pages.require_room_for_all(result, out or folder)
     if npz:
         require_new(npz)

@@ -29,7 +29,7 @@ from jostle.engine.report import document
 from jostle.engine.search.layout import cpu_workers
 from jostle.experiments import display
 from jostle.experiments.datasets import hemisphere
-from jostle.experiments.flags.base import Flag, command_line, require_flags
+from jostle.experiments.flags.base import Flag, command_line, require_flags, required_out
 from jostle.experiments.flags.training import TRAINING_FLAGS
 from jostle.experiments.protocol import table
 from jostle.experiments.protocol.checkpoints import describe_epoch, score
@@ -74,7 +74,7 @@ FLAGS = [
 def run(values: flags.FlagValues) -> int:
     require_flags(values, "data", "out")
     require_count("--seeds", values.seeds, most=_MOST_SEEDS)
-    out, command = Path(values.out).expanduser(), command_line("tart", values)
+    out, command = required_out(values), command_line("tart", values)
     studies = _studies(values)
     jobs = [job for study in studies for job in _jobs(study, values.seeds, out)]
     external = [each for spec in values.checkpoints for each in _external_models(spec, studies)]

@@ -25,7 +25,7 @@ from jostle.experiments.benchmarks import contest, scoreboard
 from jostle.experiments.benchmarks.contest import COMPILED, OURS, Contest
 from jostle.experiments.benchmarks.scoreboard import Reports
 from jostle.experiments.flags.attack import SEED_FLAG
-from jostle.experiments.flags.base import Flag, require_flags, values_of
+from jostle.experiments.flags.base import Flag, local_path, require_flags, values_of
 from jostle.experiments.flags.evaluation import PROBLEM_FLAGS
 from jostle.experiments.flags.hardware import HARDWARE_FLAGS
 
@@ -72,7 +72,7 @@ def run(values: flags.FlagValues) -> int:
     # Each library's process opens the model itself, so the path is expanded for it.
     typed = values.model
     values["model"].value = str(Path(typed).expanduser())
-    files = _new_files(values.out)
+    files = _new_files(local_path(values))
     eps, variants = parse_epsilons(values.eps), _variants(values)
     job = values_of(values, "steps", "seconds", "precision", "devices")
     job |= {"step_fraction": 0.1, "lanes": values.batch_size, "thrifty": False, "profile": None}
@@ -100,10 +100,9 @@ def run(values: flags.FlagValues) -> int:
     return 0
 
 
-def _new_files(out: str | None) -> list[Path]:
-    if not out:
+def _new_files(path: Path | None) -> list[Path]:
+    if path is None:
         return []
-    path = Path(out).expanduser()
     files = [path, path.with_name(f"{path.name.removesuffix('.json')}.png")]
     require_new(*files)
     return files

@@ -8,12 +8,10 @@ Example:
     jostle train --data=cifar10 --method=pgd --eps=8/255 --epochs=10 --out=pgd_model
 """
 
-from pathlib import Path
-
 from absl import flags
 
 from jostle.experiments import display
-from jostle.experiments.flags.base import Flag, command_line, require_flags
+from jostle.experiments.flags.base import Flag, command_line, require_flags, required_out
 from jostle.experiments.flags.training import TRAINING_FLAGS
 from jostle.experiments.protocol import table
 from jostle.experiments.protocol.checkpoints import describe_epoch, score
@@ -31,7 +29,7 @@ FLAGS = [
 
 def run(values: flags.FlagValues) -> int:
     require_flags(values, "data", "out")
-    study, folder, output = Study(values), Path(values.out).expanduser(), display.console()
+    folder, study, output = required_out(values), Study(values), display.console()
     recipe, norm = study.recipe(values.method, values.seed), study.problem.threat.name
     study.settings.require_use([recipe])
     output.print(

@@ -111,5 +111,19 @@ def local_out(values: flags.FlagValues) -> Path | None:
     return Path(values.out).expanduser() if values.out and "://" not in values.out else None
 
 
+def local_path(values: flags.FlagValues, name: str = "out") -> Path | None:
+    """Returns the path that a flag gives, if any, for output that cannot be written to a bucket."""
+    if "://" in (given := values[name].value or ""):
+        raise InputError(f"--{name} must be a local path for this command, not the URL {given}")
+    return Path(given).expanduser() if given else None
+
+
+def required_out(values: flags.FlagValues) -> Path:
+    """Returns the local folder that --out names, for a command that cannot do without one."""
+    if (out := local_path(values)) is None:
+        raise InputError("--out must be given")
+    return out
+
+
 def _latest(declared: Iterable[Flag]) -> Iterable[Flag]:
     return {flag.name: flag for flag in declared}.values()
