@@ -9,6 +9,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -101,6 +102,15 @@ def open_run(name: str, spec: str | None) -> tuple[Location, Result, Classifier 
     return location, result_io.load(location), given
 
 
+def import_classes(spec: str) -> None:
+    """Runs the file of `file.py` or `file.py:function`, so that results which need its classes can open."""
+    path, _ = python_source(spec) or (Path(spec).expanduser(), "")
+    if path.suffix != ".py":
+        raise InputError(f"--model must name the Python file that defines or imports your class, not {spec}")
+    with _imported_file(path.resolve(), path.name):
+        pass
+
+
 def model_of_run(result: Result, folder: Path, given: Classifier | None) -> Classifier:
     """Returns the model of the run in `folder`, with the built-in defence that it had.
 
@@ -145,6 +155,15 @@ def _model_folders(source: str, run: Path) -> Iterator[Path]:
 
 
 def _call(path: Path, function: str) -> Any:
+    with _imported_file(path, f"{path.name}:{function}") as module:
+        if not callable(getattr(module, function, None)):
+            raise InputError(f"{path.name} has no function {function!r}")
+        return getattr(module, function)()
+
+
+@contextlib.contextmanager
+def _imported_file(path: Path, name: str) -> Iterator[ModuleType]:
+    """Runs a user's file. An error in it, or in the block, becomes one line that says that `name` failed."""
     if not path.is_file():
         raise InputError(f"there is no file {path}")
     spec = importlib.util.spec_from_file_location(f"jostle_user_{path.stem}", path)
@@ -156,13 +175,11 @@ def _call(path: Path, function: str) -> Any:
         # A training script may parse its arguments on import.
         with mock.patch.object(sys, "argv", [str(path)]):
             spec.loader.exec_module(module)
-            if not callable(getattr(module, function, None)):
-                raise InputError(f"{path.name} has no function {function!r}")
-            return getattr(module, function)()
+            yield module
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # The user's code can raise anything.
-        raise InputError(f"{path.name}:{function} failed with {first_line(error)}") from error
+        raise InputError(f"{name} failed with {first_line(error)}") from error
 
 
 def _enter(folder: Path) -> None:

@@ -21,11 +21,13 @@ from jostle.engine.report.leaderboard import LeaderboardEntry, leaderboard
 from jostle.engine.results.result import Result
 from jostle.engine.results.settings import same_model
 from jostle.engine.storage import result_io
-from jostle.experiments import checking, display
+from jostle.experiments import checking, display, loading
 from jostle.experiments.flags.base import Flag, local_path
 
 FLAGS = [
     Flag("threat", "eps", str, None, "The radius to rank at. By default, the largest that the runs share."),
+    Flag("threat", "model", str, None, "For runs made with your own threat or criterion classes, a Python "
+         "file that defines or imports them, as file.py or file.py:function. No function is called."),
     Flag("output", "out", str, None, "A folder for leaderboard.html, .md and .csv. They replace an earlier "
          "leaderboard there."),
 ]  # fmt: skip
@@ -36,6 +38,8 @@ def run(values: flags.FlagValues, *names: str) -> int:
         raise InputError("give the run folders to compare")
     out = local_path(values)
     eps = None if values.eps is None else parse_number(values.eps, "--eps")
+    if values.model:
+        loading.import_classes(values.model)
     distinct = {name if "://" in name else Path(name).expanduser().resolve(): name for name in names}
     board = leaderboard([_entry(name.rstrip("/")) for name in distinct.values()], eps)
     display.show_sections(board.sections)

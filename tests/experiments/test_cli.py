@@ -170,6 +170,8 @@ def test_a_flag_file_from_windows(tmp_path):
         (["throughput", "--model=a", "--out=memory://bucket/speed.json"], "--out must be a local path"),
         (["compare", "run", "--out=memory://bucket/board"], "--out must be a local path"),
         (["report", "run", "--npz=memory://bucket/found.npz"], "--npz must be a local path"),
+        (["compare", "run", "--model=other.npz"], "the Python file"),
+        (["compare", "run", "--model=text.py"], "text.py failed with SyntaxError"),
         (["verify", "."], "no result.json"),
         (["verify"], "run folder"),
     ],

@@ -75,7 +75,10 @@ def build(): return linear().model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("command", "printed"), [("verify", "verified:"), ("report", "report.md")])
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [("verify", "verified:"), ("report", "report.md"), ("compare", "criterion Confident(lead=0.1), L4 norm")],
+)
 def test_a_command_opens_the_run_once_the_model_file_has_imported_them(command, printed, own, tmp_path):
     (l4, confident), case = own, linear()
     arguments = (case.model, case.x, case.y, l4(), 0.05)
