@@ -11,8 +11,7 @@ from jostle.engine.gradients.sources import GradientSources
 class SearchView(Protocol):
     """The state of the search, as an attack reads it between rounds. Attacks must not change it.
 
-    Examples are positions in `data`, and arrays have one row per example. Apart from those inside `data`, the
-    arrays are read-only views or copies.
+    Examples are positions in `data`, and arrays have one row per example. They are read-only views or copies.
     """
 
     @property

@@ -6,6 +6,7 @@ same for any number of lanes, threads or devices.
 """
 
 import bisect
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -69,7 +70,8 @@ class SearchState:
         gradients: GradientSources,
         seed: int,
     ) -> None:
-        self.data, self.eps, self.store, self.gradients, self.seed = data, tuple(eps), store, gradients, seed
+        self.data = _read_only_data(data)
+        self.eps, self.store, self.gradients, self.seed = tuple(eps), store, gradients, seed
         self.stochastic = stochastic = gradients.original.stochastic
         self.findings: list[Finding] = []
         self.clean_logits = _read_only(clean_logits)
@@ -265,3 +267,15 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     view = np.asarray(array).view()
     view.flags.writeable = False
     return view
+
+
+def _read_only_data(data: Dataset) -> Dataset:
+    """Returns the same examples behind read-only views. Inputs that are kept on disk are read as copies."""
+    array, bounds = data.inputs.array, data.inputs.bounds
+    inputs = dataclasses.replace(
+        data.inputs,
+        array=_read_only(array) if isinstance(array, np.ndarray) else array,
+        bounds=bounds and (_read_only(bounds[0]), _read_only(bounds[1])),
+    )
+    targets = None if data.targets is None else _read_only(data.targets)
+    return Dataset(inputs, _read_only(data.labels), _read_only(data.ids), targets)

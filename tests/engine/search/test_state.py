@@ -14,6 +14,7 @@ from jostle.engine.search.block import Block, Ledger
 from jostle.engine.search.state import SearchState
 from jostle.engine.threats import Misclassification
 from jostle.engine.verify.verifier import Verdict
+from support import linear
 
 
 @pytest.fixture
@@ -60,3 +61,24 @@ def test_an_attack_cannot_write_to_the_arrays_of_its_view(state):
     for copy in (state.frontier(), state.searched_radius()):
         copy[0] = 9
     assert (state.frontier()[0], state.searched_radius()[0]) == (1, 2)
+
+
+def test_an_attack_cannot_write_to_the_examples_but_the_user_still_can():
+    case, seen = linear(), []
+
+    class Prying(jostle.PGD):
+        def rounds(self, search, threat):
+            seen.append(search.data)
+            return super().rounds(search, threat)
+
+    x = case.x.copy()
+    result = jostle.evaluate(
+        case.model, x, case.y, jostle.Linf(), 0.01, attack=Prying(1, 1), target=(case.y + 1) % 4
+    )
+    (data,) = seen
+    for array in (data.labels, data.ids, data.targets, data.inputs.array, *data.inputs.bounds):
+        with pytest.raises(ValueError, match="read-only"):
+            array[...] = 0
+    assert np.shares_memory(data.inputs.array, x)
+    assert x.flags.writeable
+    assert result.data.labels.flags.writeable
