@@ -142,7 +142,8 @@ def _prove(
 
 def _by_bounds(problem: Problem, crown: bool) -> Proof:
     """Returns the proof by CROWN or by interval bounds. It tries the radii from the largest down."""
-    model, data, threat = problem.model, problem.data, cast(Ball, problem.threat)
+    # A subclass may narrow the methods that guide the attacks, but the proof must cover the whole ball.
+    model, data, threat = problem.model, problem.data, cast(Ball, records.without_overrides(problem.threat))
     if model.stochastic:
         raise InputError("bounds are for a deterministic model; the method smoothing takes a stochastic one")
     shape = data.inputs.shape

@@ -54,6 +54,12 @@ def is_custom(threat: Threat) -> bool:
     return _saved_as(type(threat)) == _CUSTOM
 
 
+def without_overrides(threat: Threat) -> Threat:
+    """Returns a threat that is not `is_custom` as the built-in class that its results are saved under."""
+    values = {field.name: getattr(threat, field.name) for field in dataclasses.fields(threat)}
+    return _nearest_built_in(type(threat))(**values)
+
+
 def from_record(settings: dict[str, Any], arrays: dict[str, np.ndarray]) -> Threat:
     """Rebuilds a threat from what `to_settings` and `Threat.to_arrays` returned for it.
 
@@ -103,6 +109,10 @@ def _is_built_in(kind: type) -> bool:
     return kind.__module__.startswith("jostle.")
 
 
+def _nearest_built_in(own: type[Threat]) -> type[Threat]:
+    return next(base for base in own.__mro__ if _is_built_in(base))
+
+
 def _saved_as(own: type[Threat]) -> str:
     """Names the built-in class that allows the same inputs as `own`, or returns "custom" if there is none.
 
@@ -112,7 +122,7 @@ def _saved_as(own: type[Threat]) -> str:
     def traits(kind: type[Threat]) -> list[Any]:
         return [kind.measure, getattr(kind, "order", None), [each.name for each in dataclasses.fields(kind)]]
 
-    nearest = next(base for base in own.__mro__ if _is_built_in(base))
+    nearest = _nearest_built_in(own)
     return nearest.__name__ if traits(nearest) == traits(own) else _CUSTOM
 
 

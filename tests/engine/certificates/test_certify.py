@@ -144,6 +144,19 @@ def test_weights_inside_a_jitted_function_tell_models_apart(tmp_path):
         jostle.certify(second, case.x, case.y, jostle.Linf(), 0.01, out=tmp_path)
 
 
+def test_a_subclass_that_narrows_the_search_does_not_narrow_the_certificate():
+    class Brightening(jostle.Linf):
+        def box(self, x):
+            return x, super().box(x)[1]
+
+    case = linear()
+    narrowed, whole = (
+        jostle.certify(case.model, case.x, case.y, ball(), 0.05) for ball in (Brightening, jostle.Linf)
+    )
+    assert 0 < whole.certified_accuracy() < 1
+    assert_array_equal(narrowed.radius, whole.radius)
+
+
 def test_the_box_and_the_mask_count_in_the_models_favour():
     model = jostle.Classifier(lambda _, x: x.sum(axis=1) - 0.5)
     x, y = np.array([[1.0, 0.0], [0.5, 0.5]], np.float32), np.ones(2)
