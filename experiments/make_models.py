@@ -45,13 +45,7 @@ FLAGS = [
     Flag("data", "train", str, None, "MNIST's training set, as an npz file of uint8 images."),
     Flag("data", "test", str, None, "MNIST's test set, in the same form."),
     Flag("data", "only", str, "", "Train only the models whose path contains this text."),
-    Flag(
-        "output",
-        "out",
-        str,
-        None,
-        "The checkout to write into. Its models are replaced, and its digits kept.",
-    ),
+    Flag("output", "out", str, None, "The checkout to write into. Its models are replaced, its digits kept."),
 ]
 
 
@@ -64,8 +58,7 @@ def run(values: flags.FlagValues) -> int:
             weights = train(ConvNet(**config, rngs=nnx.Rngs(0)), objective, x, y, epochs, folder.name)
             origin = f"jostle.experiments.make_models: {epochs} epochs of {training}, on MNIST"
             StoredModel("convnet", config, weights, origin=origin).save(out / folder, overwrite=True)
-            # A shipped model needs no list of checksums: its manifest identifies it, and git keeps its
-            # history.
+            # A shipped model needs no list of checksums, since git keeps its history.
             (out / folder / "model.checksums").unlink()
     if values.only in str(_DEMO) and not (path := out / _DEMO / demo_files.DIGITS).exists():
         np.savez_compressed(file := io.BytesIO(), x=digits.x, y=digits.y)

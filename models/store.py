@@ -20,6 +20,7 @@ from jostle.engine.core.formats import Content, Format, encode_arrays, require
 from jostle.engine.core.owned_files import OwnedFiles
 from jostle.engine.results.settings import OVERWRITE_ADVICE
 from jostle.models.checkpoints.files import require_size
+from jostle.models.checkpoints.state import dotted
 from jostle.models.networks.catalogue import FAMILIES
 from jostle.models.torch_import import graph
 
@@ -146,8 +147,7 @@ class StoredModel:
 
 def _require_sizes(family: str, config: dict[str, Any], arrays: int) -> None:
     """Refuses a number that no network could have, before it divides by zero or builds a billion layers."""
-    for path, value in jax.tree.leaves_with_path(config):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
+    for name, value in dotted(config).items():
         if name == "norm_eps":
             require_positive(name, value)
         elif not isinstance(value, str | bool) or name.endswith(tuple("0123456789")):

@@ -107,8 +107,7 @@ class _Branches:
     """
 
     def __init__(self) -> None:
-        # How each traced value was computed, by its `id`. The value is kept too, so that its `id` is not
-        # reused.
+        # How each traced value was computed, by its `id`. Keeping the value stops its `id` being reused.
         self._origins: dict[int, tuple[Any, _Elementwise | _Comparison]] = {}
 
     def __call__(self, equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:

@@ -115,10 +115,10 @@ def random_search(trials: Trials) -> Finding:
 
 def gradients(trials: Trials) -> Finding:
     """Checks that gradients exist, are finite and nonzero, and do better than their own reverse."""
-    gradients, plain = trials.problem.gradients, trials.run(_PLAIN)
+    sources, plain = trials.problem.gradients, trials.run(_PLAIN)
     remedy = f"wrap the step that masks the gradient in jostle.bpda, or {_USE_AUTO}"
-    masking_ops = f"; the model contains {listed(gradients.masking_ops)}" if gradients.masking_ops else ""
-    if not gradients.differentiable(gradients.original):
+    masking_ops = f"; the model contains {listed(sources.masking_ops)}" if sources.masking_ops else ""
+    if not sources.differentiable(sources.original):
         return Finding("gradients", "fail", f"the model cannot be differentiated{masking_ops}", remedy)
     if (dead := np.mean(plain.status() == "inconclusive")) >= LARGE_GAP:
         message = f"gradients are zero, or outputs NaN, on {dead:.1%} of the examples{masking_ops}"

@@ -54,7 +54,7 @@ class Gap(NamedTuple):
 
     @property
     def level(self) -> Level:
-        """ "pass" unless the gap is significant, and then "warn" or "fail" according to its size."""
+        """The outcome of a check: a significant gap warns or fails, according to its size."""
         if not self.real:
             return "pass"
         return "fail" if self.size >= LARGE_GAP - 1e-9 else "warn"

@@ -59,12 +59,9 @@ def key_to(results: Iterable[Result], run_names: Iterable[str] = ()) -> list[Sec
     rows = []
     for shown in dict.fromkeys([*names, *run_names]):
         run, _, gradient = shown.partition(", ")
-        sentence, clause = (
-            sentences["attacks"].get(run.partition("(")[0]),
-            sentences["gradients"].get(gradient),
-        )
+        sentence = sentences["attacks"].get(run.partition("(")[0])
+        clause = sentences["gradients"].get(gradient)
         if sentence and (clause or not gradient):
             rows.append((shown, f"{sentence}; {clause}." if clause else f"{sentence}."))
-    return (
-        [Section("Key to the attacks", Table(("name", "what it does"), rows), style="words")] if rows else []
-    )
+    key = Section("Key to the attacks", Table(("name", "what it does"), rows), style="words")
+    return [key] if rows else []

@@ -83,10 +83,8 @@ def document(profiles: Sequence[Profile], command: str, with_plot: bool) -> Docu
         for name, column in zip(names, columns, strict=True)
         for (threat, budget), cell in column.items()
     ]
-    table, notes = (
-        Table(("threat", "perturbation budget", *names), rows),
-        list(dict.fromkeys(_notes(profiles))),
-    )
+    table = Table(("threat", "perturbation budget", *names), rows)
+    notes = list(dict.fromkeys(_notes(profiles)))
     caption = "Accuracy against each threat's perturbation budget, and under natural shift."
     figures = [Figure(caption, {f"{STEM}.png": _plot(profiles)})] if with_plot else []
     sections = [

@@ -45,11 +45,16 @@ def _pixelation(x: np.ndarray, kept: float, _: np.random.RandomState) -> Any:
 
 
 def _jpeg(x: np.ndarray, quality: float, _: np.random.RandomState) -> Any:
+    return through_jpeg(np.round(255 * x).astype(np.uint8), int(quality)) / 255
+
+
+def through_jpeg(pixels: np.ndarray, quality: int) -> np.ndarray:
+    """Encodes a uint8 image of shape (H, W, 1) or (H, W, 3) as JPEG, and decodes it again."""
     from PIL import Image
 
-    file, pixels = io.BytesIO(), np.round(255 * x).astype(np.uint8)
-    Image.fromarray(pixels[..., 0] if x.shape[2] == 1 else pixels).save(file, "JPEG", quality=int(quality))
-    return np.asarray(Image.open(file)).reshape(x.shape) / 255
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "JPEG", quality=quality)
+    return np.asarray(Image.open(file)).reshape(pixels.shape)
 
 
 CORRUPTIONS: dict[str, tuple[Corruption, tuple[float, ...]]] = {

@@ -36,9 +36,8 @@ def fill_level(slopes: Array, caps: Array, total: Array, most: float) -> Array:
 
     def until_exact(t: Array) -> Any:
         start = (jnp.full_like(t, -1), t)
-        return lax.while_loop(lambda pair: pair[1] > pair[0], lambda pair: (pair[1], newton(pair[1])), start)[
-            1
-        ]
+        _, t = lax.while_loop(lambda pair: pair[1] > pair[0], lambda pair: (pair[1], newton(pair[1])), start)
+        return t
 
     def fixed_steps(t: Array) -> Any:
         return lax.fori_loop(0, _NEWTON_STEPS, lambda _, t: newton(t), t)

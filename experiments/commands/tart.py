@@ -107,7 +107,7 @@ def run(values: flags.FlagValues) -> int:
         files = page.write(out, STEM, runs)
     display.show_sections(page.sections[: len(studies)])
     display.show_files(files)
-    return int(any(None in entry.scores.accuracy.values() for entry in entries))
+    return 0 if table.all_trusted(entries) else 1
 
 
 def _studies(values: flags.FlagValues) -> list[Study]:
@@ -205,12 +205,12 @@ def _train_all(jobs: Sequence[_Job], values: flags.FlagValues) -> list[Trained]:
 
 
 def _document(entries: Sequence[table.Entry], notes: dict[str, list[str]], command: str) -> document.Document:
-    figures = []
+    tables = []
     for title in notes:
         own = [entry for entry in entries if entry.study == title]
         lines = [*table.verdicts(own), *table.warnings(own)]
         heading = f"{title}: accuracy in percent, as mean ± standard deviation"
-        figures.append(document.Section(heading, table.accuracy(own), lines))
+        tables.append(document.Section(heading, table.accuracy(own), lines))
     about = [document.Section(f"Settings of {title}", lines=lines) for title, lines in notes.items()]
     limits = [
         "The protocol is modelled on TART (Yi et al., 2024), with other constants, so it is no reproduction.",
@@ -221,6 +221,6 @@ def _document(entries: Sequence[table.Entry], notes: dict[str, list[str]], comma
     plot = document.Figure(caption, {f"{STEM}.png": table.plot(entries)})
     return document.Document(
         "Clean against robust accuracy",
-        [*figures, *about, document.Section("About this run", lines=limits, figures=[plot])],
+        [*tables, *about, document.Section("About this run", lines=limits, figures=[plot])],
         [entry.record() for entry in entries],
     )

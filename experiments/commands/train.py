@@ -51,4 +51,4 @@ def run(values: flags.FlagValues) -> int:
     entries = score(study, recipe, trained, folder, command_line("train", values))
     display.show_table(table.accuracy(entries))
     output.print(*table.warnings(entries), f"models: {folder / 'best'} and {folder / 'last'}", sep="\n")
-    return int(any(None in entry.scores.accuracy.values() for entry in entries))
+    return 0 if table.all_trusted(entries) else 1

@@ -71,6 +71,11 @@ def verdicts(entries: Sequence[Entry]) -> Iterator[str]:
         yield f"{opening} {outcome} {theirs} ({evidence}; paired t-test p = {chance:.2g})."
 
 
+def all_trusted(entries: Sequence[Entry]) -> bool:
+    """Whether every attack worked on every checkpoint."""
+    return all(None not in each.scores.accuracy.values() for each in entries)
+
+
 def warnings(entries: Sequence[Entry]) -> list[str]:
     """Returns the distinct warnings that the attacks gave."""
     lines = (f"Warning for {each.method}: {text}" for each in entries for text in each.scores.warnings)

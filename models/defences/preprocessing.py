@@ -1,13 +1,12 @@
 """Input-transformation defences on NHWC images in [0, 1], written as their authors would: without BPDA."""
 
-import io
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jostle.engine.core.errors import InputError
+from jostle.engine.shift.corruptions import through_jpeg
 
 _KEPT_BITS = 3
 _JPEG_QUALITY = 75
@@ -75,11 +74,5 @@ def _sorted(a: Array, b: Array, c: Array) -> tuple[Array, Array, Array]:
 
 
 def _recompress(batch: np.ndarray) -> np.ndarray:
-    from PIL import Image
-
-    decoded = []
-    for pixels in np.asarray(batch).reshape(-1, *batch.shape[-3:]):
-        image, file = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()
-        image.save(file, "JPEG", quality=_JPEG_QUALITY)
-        decoded.append(np.asarray(Image.open(file)))
-    return np.reshape(decoded, batch.shape)
+    images = np.asarray(batch).reshape(-1, *batch.shape[-3:])
+    return np.reshape([through_jpeg(pixels, _JPEG_QUALITY) for pixels in images], batch.shape)

@@ -70,8 +70,8 @@ class Graph:
 
     Attributes:
         nodes: The operations.
-        input_shape: The shape of one example. An image is (H, W, C), and a volume with no channel axis is (D,
-            H, W, 1).
+        input_shape: The shape of one example. An image is (H, W, C), and a volume with no channel axis is
+            (D, H, W, 1).
         batched: False if the nodes are valid only for a batch of one, and are vmapped over the examples.
         layout: The layout in which the nodes take images or volumes. Any other input reaches them unchanged.
     """

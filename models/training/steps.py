@@ -24,8 +24,7 @@ from jostle.models.training.augment import augment
 from jostle.models.training.recipe import VALIDATION_STEPS, Recipe
 from jostle.models.training.tangents import Tangents
 
-# This is PyTorch's default. With Flax's 0.99, the running statistics that the attack uses lag far behind the
-# weights.
+# PyTorch's default. With Flax's 0.99, the running statistics that the attack uses lag far behind the weights.
 _NORM_MOMENTUM = 0.9
 Arrays = dict[str, Array]
 

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-# Added to the Gram matrix of the unit vectors, so that two nearly equal ones do not span a spurious
-# direction.
+# Added to the Gram matrix, so that two nearly equal unit vectors do not span a spurious direction.
 _RIDGE = 1e-5
 
 
@@ -22,10 +21,6 @@ class Tangents(NamedTuple):
 
     frame: Array
     directions: Partial
-
-    def bases(self, x: Array) -> Array:
-        """Returns the spanning vectors over the flattened features. They need not be orthogonal."""
-        return jnp.matmul(self.directions(x), self.frame, precision=lax.Precision.HIGHEST)
 
     def component(self, x: Array, delta: Array) -> Array:
         """Returns the length of the orthogonal projection of each `delta` on the tangent space at its `x`."""

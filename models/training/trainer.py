@@ -91,7 +91,7 @@ def train(
     with locked(folder):
         if saved := disk.resume(folder, run.settings, overwrite):
             run.restore(saved, folder)
-        due, first, epochs_before = time.monotonic() + SAVE_SECONDS, run.updates_done, len(run.history)
+        due, was_finished = time.monotonic() + SAVE_SECONDS, len(run.history) >= recipe.epochs
         try:
             while len(run.history) < recipe.epochs:
                 if stop is not None and stop.is_set():
@@ -104,7 +104,7 @@ def train(
         except KeyboardInterrupt:
             disk.save(folder, run.settings, run.snapshot())
             raise
-        if run.updates_done > first or saved is None or epochs_before < recipe.epochs:
+        if not was_finished:
             disk.save(folder, run.settings, run.snapshot())
         for name, model in run.checkpoints().items():
             model.save(folder / name, overwrite=True)
@@ -154,10 +154,6 @@ class _Run:
     def history(self) -> list[Epoch]:
         return self._progress.history
 
-    @property
-    def updates_done(self) -> int:
-        return int(self._progress.state.update)
-
     @functools.cached_property
     def _tangents(self) -> Any:
         return self._steps.replicate(self._problem.tangents()) if self._recipe.uses_tangents else None
@@ -165,7 +161,7 @@ class _Run:
     def advance(self) -> Epoch | None:
         """Makes one update or, if the epoch's updates are done, validates and returns the epoch."""
         (state, best, history), data = self._progress, self._problem.data
-        done_in_epoch = self.updates_done - len(history) * self._per_epoch
+        done_in_epoch = int(state.update) - len(history) * self._per_epoch
         if done_in_epoch < self._per_epoch:
             rows = self._batches(len(history))[done_in_epoch]
             batch = (data.inputs.read(rows), data.labels[rows])

@@ -36,7 +36,10 @@ def test_the_exact_component_is_that_of_the_projector():
 def test_estimated_tangent_spaces_lie_within_ten_degrees():
     tangents, explained = Autoencoder(2, 64, 1500).fit(Inputs(SPHERE.examples("train")[0], (40,)))
     x = SPHERE.examples()[0][:300]
-    pairs = zip(np.asarray(tangents.bases(x)), np.asarray(SPHERE.tangents().bases(x)), strict=True)
+    bases = [
+        np.asarray(each.directions(x)) @ np.asarray(each.frame) for each in (tangents, SPHERE.tangents())
+    ]
+    pairs = zip(*bases, strict=True)
     angles = [np.degrees(scipy.linalg.subspace_angles(ours.T, exact.T).max()) for ours, exact in pairs]
     assert np.median(angles) < 10
     assert explained > 0.99
