@@ -32,7 +32,9 @@ class ArrayStore:
         self.shape: tuple[int, ...] | None = None
         self._folder = folder
         self._overflow: TempArray | None = None
-        self._memory: dict[Key, np.ndarray] = {}
+        # The inputs in memory, and the row of each. The array is used again after it has filled up.
+        self._buffer = np.empty(0)
+        self._memory: dict[Key, int] = {}
         self._on_disk: dict[Key, tuple[Path | TempArray, int]] = {}
 
     @classmethod
@@ -57,14 +59,16 @@ class ArrayStore:
         return iter(sorted(self._memory.keys() | self._on_disk.keys()))
 
     def put(self, key: Key, x: np.ndarray) -> None:
-        """Stores an input, replacing any earlier one with this key."""
-        self._memory[key] = x
-        if len(self._memory) * x.nbytes >= CHUNK_BYTES:
-            self.flush()
+        """Stores a copy of an input, replacing any earlier one with this key."""
+        if not len(self._buffer):
+            self._buffer = np.empty((-(-CHUNK_BYTES // x.nbytes), *x.shape), x.dtype)
+        self._buffer[self._memory.setdefault(key, len(self._memory))] = x
+        if len(self._memory) == len(self._buffer):
+            self._write()
 
     def take(self, keys: list[Key]) -> list[np.ndarray]:
         """Returns the input of each key, opening each shard once."""
-        found = {key: self._memory[key] for key in keys if key in self._memory}
+        found = {key: self._buffer[self._memory[key]].copy() for key in keys if key in self._memory}
         stored = {key: self._on_disk[key] for key in keys if key not in found}
         for file in {file for file, _ in stored.values()}:
             rows = {key: row for key, (holder, row) in stored.items() if holder == file}
@@ -73,9 +77,12 @@ class ArrayStore:
 
     def flush(self) -> None:
         """Moves the inputs that are in memory to disk."""
-        if not self._memory:
-            return
-        keys, inputs = list(self._memory), np.stack(list(self._memory.values()))
+        if self._memory:
+            self._write()
+        self._buffer = np.empty(0)
+
+    def _write(self) -> None:
+        keys, inputs = list(self._memory), self._buffer[: len(self._memory)]
         if self._folder is None:
             self._overflow = self._overflow or TempArray(inputs.shape[1:], inputs.dtype)
             self._overflow.append(inputs)

@@ -10,6 +10,8 @@ import numpy as np
 from jostle.engine.core.errors import InputError, first_line
 
 CHUNK_BYTES = 2**24
+# NumPy's temporary arrays stay in the cache, and are not mapped anew, if they have at most this many values.
+_CACHED_VALUES = 2**16
 # Resizing and colour conversion leave pixels a few roundings outside [0, 1].
 _BOUNDS_TOLERANCE = 1e-6
 
@@ -46,7 +48,11 @@ class Inputs:
     def read(self, index: np.ndarray) -> np.ndarray:
         """Returns examples as the model is given them."""
         x = _as_float(self.raw(index))
-        return x if self.bounds is None else np.clip(x, *self.bounds)
+        if self.bounds is None:
+            return x
+        # Indexing a NumPy array by an array has made a copy already. Another kind may lend its own memory.
+        is_copy = type(self.array) is np.ndarray and isinstance(index, np.ndarray)
+        return np.asarray(x.clip(*self.bounds, out=x if is_copy else None))
 
     @property
     def chunk_rows(self) -> int:
@@ -119,7 +125,7 @@ class Inputs:
         """Returns a digest of the examples and labels, in order."""
         digest = hashlib.sha256(repr(self.shape).encode() + labels.astype("<i8").tobytes())
         for index in self.chunks():
-            digest.update(self.read(index).tobytes())
+            digest.update(np.ascontiguousarray(self.read(index)).data)
         return digest.hexdigest()
 
 
@@ -146,6 +152,12 @@ class Dataset:
     def goal_classes(self) -> np.ndarray:
         """The class that the criterion is given for each example: its target, or else its label."""
         return self.labels if self.targets is None else self.targets
+
+
+def cached_parts(x: np.ndarray) -> list[slice]:
+    """Splits the rows of an array into parts that are small enough for the processor's cache."""
+    rows = max(_CACHED_VALUES // x[0].size, 1)
+    return [slice(start, start + rows) for start in range(0, len(x), rows)]
 
 
 def to_numpy(values: Any, name: str) -> np.ndarray:

@@ -53,7 +53,7 @@ class TempArray:
         """Appends rows, without the limits that apply to data sets."""
         with self._lock:
             self._file.seek(len(self) * self._row_bytes)
-            self._file.write(np.asarray(rows, self.dtype).tobytes())
+            self._file.write(np.ascontiguousarray(rows, self.dtype).reshape(-1).view(np.uint8).data)
             self.shape = (len(self) + len(rows), *self.shape[1:])
 
     def __getitem__(self, index: np.ndarray) -> np.ndarray:

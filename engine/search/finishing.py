@@ -51,7 +51,7 @@ class NearMisses:
                 queries = int(np.clip(outcomes.queries[row] * _SHARE, *_QUERIES))
                 run = Run("float32 finish", int(outcomes.restart[row]), queries, _KNOBS)
                 self._due[key] = (margin, Item(example, eps, run))
-                self._store.put(key, outcomes.best_x[row].copy())
+                self._store.put(key, outcomes.best_x[row])
 
     def round(self) -> Round:
         """Returns the runs that finish the near misses noted since the last call."""

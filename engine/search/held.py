@@ -1,7 +1,8 @@
 """Lanes that wait for the host: their candidates are fetched and verified, and their runs become outcomes."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jostle.engine.attacks.kernel import Kernel
 from jostle.engine.attacks.outcomes import Candidate, Outcomes
 from jostle.engine.core import sharding, tables
+from jostle.engine.core.data import cached_parts
 from jostle.engine.search.block import Ledger
 from jostle.engine.search.layout import Layout
 from jostle.engine.search.pool import FREE, PoolState
@@ -45,18 +47,22 @@ class HeldLanes:
         return self._fetch(rows, self._lanes.state.x, self._kernel.pose(self._lanes.state))
 
     def _fetch(self, rows: np.ndarray, *arrays: Any) -> Any:
-        """Fetches a few rows of each device at a time, so that one program serves any number of them."""
+        """Returns copies of these rows of the pool's arrays.
+
+        Unless most of the pool is wanted, a few rows of each device are fetched at a time, so that one
+        program serves any number of them.
+        """
         layout, size = self._layout, min(self._layout.verifier_batch, self._layout.per_device)
+        if 2 * len(rows) >= layout.pool_size:
+            return tables.take(jax.device_get(arrays), self.slots[rows])
         device, lane = np.divmod(self.slots[rows], layout.per_device)
         part, place = np.divmod(tables.occurrence(device), size)
         lanes = np.zeros((part.max() + 1, len(layout.devices), size), np.int32)
         lanes[part, device, place] = lane
-        parts = [
-            _gather(layout.devices)(arrays, jax.device_put(each.ravel(), layout.split)) for each in lanes
-        ]
-        in_order = len(layout.devices) == 1
-        wanted = slice(len(rows)) if in_order else np.ravel_multi_index((part, device, place), lanes.shape)
-        return tables.take(tables.join(jax.device_get(parts)), wanted)
+        parts = [_gather(layout.devices)(arrays, each.ravel()) for each in lanes]
+        return tables.take(
+            tables.join(jax.device_get(parts)), np.ravel_multi_index((part, device, place), lanes.shape)
+        )
 
 
 @functools.cache
@@ -83,10 +89,10 @@ class Judge:
         self._passes, self.misled = passes, False
 
     def completed(self, outcomes: Outcomes) -> Outcomes:
-        """Fills in the columns that are the same for all of the kernel's runs at this moment."""
+        """Fills in the columns that are the same for all of the kernel's runs."""
         if self._kernel.leaves_ball:
             outcomes.reach[:] = np.inf
-        outcomes.uses_gradient[:], outcomes.passes[:] = self._kernel.uses_gradient, self._passes()
+        outcomes.uses_gradient[:] = self._kernel.uses_gradient
         # The search's radius is epsilon rounded to float32, perhaps upwards.
         rounded = np.isclose(outcomes.inconclusive_from, outcomes.eps, rtol=2.0**-22, atol=0)
         outcomes.inconclusive_from[rounded] = outcomes.eps[rounded]
@@ -110,6 +116,7 @@ class Judge:
         kept = np.flatnonzero(ended & ~outcomes.broke & (outcomes.margin > block.keep_above[pairs]))
         if len(kept):
             outcomes.has_best_x[kept], outcomes.best_x[kept] = True, tables.objects(held.best(kept)[0])
+        # This comes last, so that it includes the passes of the verifier.
         outcomes.passes[:] = self._passes()
         ledger.add(settled := tables.take(outcomes, ended), state.cancels(settled))
         return wanted & ~ended, int(np.count_nonzero(~outcomes.found[offering]))
@@ -117,7 +124,7 @@ class Judge:
     def _verify(self, held: HeldLanes, rows: np.ndarray, outcomes: Outcomes) -> None:
         """Writes into these rows of `outcomes` what the verifier finds."""
         state, examples, eps = self._state, outcomes.example[rows], outcomes.eps[rows]
-        x_adv, poses, verdicts = self._judged(examples, eps, *held.best(rows))
+        x_adv, poses, verdicts = self._judged(examples, eps, rows, held.best)
 
         def is_allowed(verdicts: Verdict) -> Any:
             return (
@@ -127,7 +134,7 @@ class Judge:
         allowed = all_allowed = is_allowed(verdicts)
         if state.stochastic:
             # The best iterate may only have been lucky in its draws, so the last one competes with it.
-            last = self._judged(examples, eps, *held.last(rows))
+            last = self._judged(examples, eps, rows, held.last)
             rival, rival_allowed = last[2], is_allowed(last[2])
             wins = np.where(
                 rival.wrong == verdicts.wrong, rival.margin > verdicts.margin, rival.wrong > verdicts.wrong
@@ -154,22 +161,33 @@ class Judge:
         outcomes.distance[rows[accepted]] = verdicts.distance[accepted]
 
     def _judged(
-        self, examples: np.ndarray, eps: np.ndarray, x_adv: np.ndarray, poses: np.ndarray | None
+        self, examples: np.ndarray, eps: np.ndarray, rows: np.ndarray, fetch: Callable[[np.ndarray], Any]
     ) -> tuple[np.ndarray, np.ndarray | None, Verdict]:
-        """Rounds iterates into the threat set, and returns them with their poses and verdicts."""
+        """Fetches iterates, rounds them into the threat set, and returns them with poses and verdicts."""
         state, verifier = self._state, self._verifier
+        x_adv, poses = fetch(rows)
         # A kernel that leaves the ball offers its nearest break as it is, however far away.
         if self._kernel.leaves_ball:
             return x_adv, poses, verifier.judge_candidates(examples, x_adv, poses)
-        forms = iter(self._threat.candidates(state.data.inputs.read(examples), x_adv, eps))
         # On a stochastic model each form would cost many draws, and the last can help only if it rounds.
-        x_adv = [*forms][-1] if state.stochastic and state.gradients.masking_ops else next(forms)
+        only_last = state.stochastic and state.gradients.masking_ops
+        for part in cached_parts(x_adv):
+            forms = self._forms(examples[part], eps[part], x_adv[part])
+            x_adv[part] = [*forms][-1] if only_last else next(forms)
         verdicts = verifier.judge_candidates(examples, x_adv, poses)
-        while not state.stochastic and not verdicts.wrong.all() and (form := next(forms, None)) is not None:
-            if (again := (verdicts.wrong == 0) & (form != x_adv).reshape(len(form), -1).any(axis=1)).any():
-                x_adv = np.where(again.reshape(-1, *[1] * (form.ndim - 1)), form, x_adv)
-                for column, new in zip(
-                    verdicts, verifier.judge_candidates(examples[again], form[again]), strict=True
-                ):
+        if state.stochastic or verdicts.wrong.all():
+            return x_adv, poses, verdicts
+        failed = np.flatnonzero(verdicts.wrong == 0)
+        forms = self._forms(examples[failed], eps[failed], fetch(rows[failed])[0])
+        for form in itertools.islice(forms, 1, None):
+            differs = (form != x_adv[failed]).reshape(len(form), -1).any(axis=1)
+            untried = differs & (verdicts.wrong[failed] == 0)
+            if len(again := failed[untried]):
+                x_adv[again] = form[untried]
+                judged = verifier.judge_candidates(examples[again], x_adv[again], tables.take(poses, again))
+                for column, new in zip(verdicts, judged, strict=True):
                     column[again] = new
         return x_adv, poses, verdicts
+
+    def _forms(self, examples: np.ndarray, eps: np.ndarray, iterates: np.ndarray) -> Iterator[np.ndarray]:
+        return iter(self._threat.candidates(self._state.data.inputs.read(examples), iterates, eps))

@@ -230,7 +230,7 @@ class SearchState:
             firmer = found.clear and verdict.distance <= found.eps < ceiling
             better = verdict.distance < nearest or (firmer and level <= bisect.bisect_left(self.eps, nearest))
             if better:
-                self.store.put((example, 0), x_adv.copy())
+                self.store.put((example, 0), x_adv)
                 self._describe(example, slice(level, None), found.candidate)
                 self._record_break(found, verdict.distance)
             if cancels := found.clear and verdict.distance < ceiling:
@@ -241,7 +241,7 @@ class SearchState:
         for level in levels:
             self._chosen[example, level] = score
             self._describe(example, level, found.candidate)
-            self.store.put((example, level), x_adv.copy())
+            self.store.put((example, level), x_adv)
         if verdict.wrong == 1:
             self._record_break(found, min(found.eps, nearest))
             self._ceiling[example] = min(self._ceiling[example], found.eps)

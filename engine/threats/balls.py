@@ -202,8 +202,10 @@ class Linf(Ball):
         reach = np.abs(x)
         reach *= np.float32(-2 * _ROUNDING)
         reach += (eps * (1 - 4 * _ROUNDING)).astype(np.float32)
-        np.maximum(reach, 0, out=reach)
-        yield np.minimum(np.maximum(x_adv, x - reach), np.add(x, reach, out=reach), out=reach)
+        reach.clip(0, np.inf, out=reach)
+        form = np.subtract(x, reach)
+        np.maximum(x_adv, form, out=form)
+        yield np.minimum(form, np.add(x, reach, out=reach), out=form)
         # The second reaches the very edge, where a model that quantises its input may have one more level.
         form = np.clip(x_adv, x - eps, x + eps).astype(np.float32)
         yield np.where(np.abs(np.subtract(form, x, dtype=np.float64)) > eps, np.nextafter(form, x), form)

@@ -12,8 +12,6 @@ import scipy  # It loads `ndimage` on first use.
 
 # A float32 coordinate is off by about this share of the image's side.
 _COORDINATE_ERROR = 2.0**-20
-# Inputs are measured this many values at a time, which stay in the cache.
-_CACHED_VALUES = 2**16
 
 
 def measure(threat: Any, x: np.ndarray, x_adv: np.ndarray, poses: np.ndarray | None = None) -> np.ndarray:
@@ -22,28 +20,28 @@ def measure(threat: Any, x: np.ndarray, x_adv: np.ndarray, poses: np.ndarray | N
     The distance is infinite for an input that is not finite, leaves the bounds or changes a masked feature.
     """
     poses = np.full((len(x), 3), np.nan) if poses is None else poses.astype(np.float64)
-    rows = max(_CACHED_VALUES // x[0].size, 1)
-    parts = (slice(start, start + rows) for start in range(0, len(x), rows))
-    return np.concatenate([_measure(threat, x[part], x_adv[part], poses[part]) for part in parts])
-
-
-def _measure(threat: Any, x: np.ndarray, x_adv: np.ndarray, poses: np.ndarray) -> np.ndarray:
-    allowed, moved = np.isfinite(x_adv), x_adv != x
+    allowed = np.isfinite(x_adv)
     if threat.bounds is not None:
-        allowed &= (x_adv >= threat.bounds[0]) & (x_adv <= threat.bounds[1])
+        allowed &= x_adv >= threat.bounds[0]
+        allowed &= x_adv <= threat.bounds[1]
+    moved = x_adv != x
     if threat.mask is not None:
         allowed &= threat.mask | ~moved
     allowed = allowed.reshape(len(x), -1).all(axis=1)
     distances = np.where(allowed, 0, np.inf)
     changed = allowed & moved.reshape(len(x), -1).any(axis=1)
     if changed.any():
-        distances[changed] = threat.measure(x[changed], x_adv[changed], poses[changed])
+        # A user's own measure gets copies, so that it cannot alter the input that will be stored.
+        built_in = type(threat).measure is lp_norm
+        rows = slice(None) if built_in and changed.all() else changed
+        distances[rows] = threat.measure(x[rows], x_adv[rows], poses[rows])
     return np.where(distances >= 0, distances, np.inf)
 
 
 def lp_norm(ball: Any, x: np.ndarray, x_adv: np.ndarray, poses: np.ndarray) -> np.ndarray:
     """Returns the Lp norm of each row's change, where p is `ball.order`."""
-    change, p = np.subtract(x_adv, x, dtype=np.float64).reshape(len(x), -1), ball.order
+    change, p = x_adv.astype(np.float64).reshape(len(x), -1), ball.order
+    change -= x.reshape(len(x), -1)
     np.abs(change, out=change)
     return np.asarray(change.max(axis=1) if p == np.inf else np.sum(change**p, axis=1) ** (1 / p))
 

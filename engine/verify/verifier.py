@@ -17,7 +17,7 @@ from jax import Array
 
 from jostle.engine.core import jax_compat, sharding
 from jostle.engine.core.classifier import Classifier
-from jostle.engine.core.data import Dataset
+from jostle.engine.core.data import Dataset, cached_parts
 from jostle.engine.core.logits import rows_differ
 from jostle.engine.core.random import derive_key
 from jostle.engine.verify.distances import measure
@@ -187,7 +187,7 @@ class Verifier:
             right &= logits.argmax(axis=2) == self._data.labels[examples, None]
         accepted = refusal <= 0
         return Verdict(
-            measure(self._threat, self._data.inputs.read(examples), x_adv, poses),
+            self._distances(examples, x_adv, poses),
             finite,
             finite * np.mean(accepted & met, axis=1),
             finite * np.mean(accepted & right, axis=1),
@@ -195,6 +195,14 @@ class Verifier:
             1 - accepted.mean(axis=1),
             logits.mean(axis=1).argmax(axis=1),
         )
+
+    def _distances(self, examples: np.ndarray, x_adv: np.ndarray, poses: np.ndarray | None) -> np.ndarray:
+        """Measures each input against the clean one, which the verifier reads for itself."""
+        distances = np.empty(len(examples))
+        for part in cached_parts(x_adv):
+            x = self._data.inputs.read(examples[part])
+            distances[part] = measure(self._threat, x, x_adv[part], None if poses is None else poses[part])
+        return distances
 
 
 def _draw_keys(key_data: Any, draw: Any) -> Array:
