@@ -26,27 +26,24 @@ FREE = -1
 _REFILL_SHARE = 4
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """For each pair of a block, the totals of the runs that have ended on a device with nothing to show.
 
     Attributes:
+        highest: The highest margin, slope and negated `inconclusive_from`, as three columns.
         signal_from: The first position at which a run had a signal, or `MAX_POSITIONS`.
         best: The best margin of any run that has ended, including those that the host was shown.
     """
 
     queries: Any
-    margin: Any
-    signal_from: Any
-    inconclusive_from: Any
     bad_gradients: Any
-    slope: Any
+    highest: Any
+    signal_from: Any
     best: Any
 
 
-_INFINITY = np.float32(np.inf)
-_NO_RUNS = Tally(
-    np.int32(0), -_INFINITY, np.int32(MAX_POSITIONS), _INFINITY, np.float32(0), np.float32(0), -_INFINITY
-)
+_LOWEST = np.float32(-np.inf)
+_NO_RUNS = Totals(np.int32(0), np.float32(0), np.full(3, _LOWEST), np.int32(MAX_POSITIONS), _LOWEST)
 
 
 class PoolState(NamedTuple):
@@ -57,7 +54,7 @@ class PoolState(NamedTuple):
 
     lanes: Lane
     position: Array
-    tally: Tally
+    totals: Totals
 
 
 class Queue(NamedTuple):
@@ -84,8 +81,8 @@ class Counts(NamedTuple):
         next: The number, as `Wanted` counts, of the first run to start.
         end: The number after that of the last.
         more: Whether the host has further runs to deal.
-        reported: Whether the host has read the tally, which then starts again.
-        new_block: Whether `Tally.best` starts again too.
+        reported: Whether the host has read the totals, which then start again.
+        new_block: Whether `Totals.best` starts again too.
         max_steps: Return after this many steps at the latest.
     """
 
@@ -142,7 +139,8 @@ class Pool:
             lambda: self.stepper.start(threat, self._tasks(threat, inputs, table, position))
         )
         lanes = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        return PoolState(lanes, position, Tally(*(jnp.full(len(table.row), x) for x in _NO_RUNS)))
+        totals = Totals(*(jnp.full((len(table.row), *blank.shape), blank) for blank in _NO_RUNS))
+        return PoolState(lanes, position, totals)
 
     def _advance(
         self,
@@ -155,7 +153,7 @@ class Pool:
         queue: Queue,
     ) -> tuple[PoolState, Array]:
         """Makes a trip on one device."""
-        counts, zero = Counts(*queue.counts), jnp.int32(0)
+        counts, size, zero = Counts(*queue.counts), len(state.position), jnp.int32(0)
 
         def worth_going_on(carry: tuple[PoolState, Trip, Array]) -> Array:
             _, trip, waited = carry
@@ -164,28 +162,39 @@ class Pool:
             return going
 
         def refill_and_step(carry: tuple[PoolState, Trip, Array]) -> tuple[PoolState, Trip, Array]:
-            (lanes, position, tally), trip, waited = carry
-            index = trip.next + jnp.cumsum(position == FREE, dtype=jnp.int32) - 1
-            starting, live = (position == FREE) & (index < counts.end), jnp.maximum(counts.live, 1)
-            fresh = lax.div(index, live) * table.pairs + queue.live[lax.rem(index, live)]
-            position = jnp.where(starting, fresh, position)
+            (lanes, position, totals), trip, waited = carry
+            position, starting, free = _refill(queue, counts._replace(next=trip.next), table, position)
+            started = jnp.clip(counts.end - trip.next, 0, free)
             tasks = self._tasks(threat, inputs, table, position)
             lanes = select(starting, self.stepper.start(threat, tasks), lanes)
             step = functools.partial(self.stepper.step, weights, threat, controls, tasks)
-            stepped, steps, queries = _step_until_idle(step, lanes, counts.max_steps - trip.steps)
+            at_first, most = size - free - trip.held + started, counts.max_steps - trip.steps
+            stepped, steps, queries, running = _step_until_idle(step, lanes, at_first, most)
             stopped = lanes.stats.running & ~stepped.stats.running
-            state = _retire(table, controls, PoolState(stepped, position, tally), stopped)
-            trip = _count(
-                state, trip.steps + steps, trip.queries + queries, trip.next + starting.sum(dtype=jnp.int32)
-            )
+            state = _retire(table, controls, PoolState(stepped, position, totals), stopped)
+            held = jnp.sum(state.position != FREE, dtype=jnp.int32) - running
+            trip = Trip(trip.steps + steps, trip.queries + queries, trip.next + started, held, running, zero)
             starved = (trip.next >= counts.end) & (counts.more > 0)
-            waiting = jnp.where(starved, len(position) - trip.running, trip.held)
+            waiting = jnp.where(starved, size - running, held)
             return state, trip, waited + waiting * jnp.maximum(steps, 1)
 
-        state = _apply(queue, counts, table, state)
-        carry = (state, _count(state, zero, zero, counts.next), zero)
-        state, trip, _ = lax.while_loop(worth_going_on, refill_and_step, carry)
-        return state, jnp.stack(trip)[None]
+        # Until the first refill has counted them, all the lanes are taken to be running.
+        trip = Trip(zero, zero, counts.next, held=zero, running=jnp.int32(size), first=zero)
+        state, trip, _ = lax.while_loop(
+            worth_going_on, refill_and_step, (_apply(queue, counts, table, state), trip, zero)
+        )
+        first = jnp.min(jnp.where(state.lanes.stats.running, state.position, MAX_POSITIONS))
+        return state, jnp.stack(trip._replace(first=first))[None]
+
+
+def _refill(queue: Queue, counts: Counts, table: TaskTable, position: Array) -> tuple[Array, Array, Array]:
+    """Gives the next runs to free lanes. Returns the positions, which lanes start, and how many were free."""
+    free_so_far = jnp.cumsum(position == FREE, dtype=jnp.int32)
+    index, live = counts.next + free_so_far - 1, jnp.maximum(counts.live, 1)
+    fresh = lax.div(index, live) * table.pairs + queue.live[lax.rem(index, live)]
+    filled = jnp.where((position == FREE) & (index < counts.end), fresh, position)
+    # Reusing the condition instead would make XLA repeat the cumulative sum for every array of the lanes.
+    return filled, filled != position, free_so_far[-1]
 
 
 def _apply(queue: Queue, counts: Counts, table: TaskTable, state: PoolState) -> PoolState:
@@ -193,19 +202,23 @@ def _apply(queue: Queue, counts: Counts, table: TaskTable, state: PoolState) -> 
 
     A lane whose candidate was rejected forgets it, so that its next one is offered too.
     """
-    lanes, position, tally = state
+    lanes, position, totals = state
     stats, wanted = lanes.stats, position <= queue.limit[lax.rem(position, table.pairs)]
     running = (stats.running | queue.resume) & wanted
     score, promising = jnp.where(queue.resume, -jnp.inf, stats.score), stats.promising & ~queue.resume
     lanes = lanes._replace(stats=stats._replace(running=running, score=score, promising=promising))
-    again = Tally(*[counts.reported] * len(tally))._replace(best=counts.new_block)
-    tally = jax.tree.map(jnp.where, again, _NO_RUNS, tally)
-    return PoolState(lanes, jnp.where(running, position, FREE), tally)
+    again = Totals(*[counts.reported] * len(totals))._replace(best=counts.new_block)
+    totals = jax.tree.map(jnp.where, again, _NO_RUNS, totals)
+    return PoolState(lanes, jnp.where(running, position, FREE), totals)
 
 
-def _step_until_idle(step: Any, lanes: Lane, most: Array) -> tuple[Lane, Array, Array]:
-    """Steps until enough lanes have stopped to be worth a refill. Also returns the steps and the queries."""
-    at_first = jnp.sum(lanes.stats.running, dtype=jnp.int32)
+def _step_until_idle(
+    step: Any, lanes: Lane, at_first: Array, most: Array
+) -> tuple[Lane, Array, Array, Array]:
+    """Steps until enough of the `at_first` running lanes have stopped to be worth a refill.
+
+    Also returns the steps, the queries, and how many lanes are still running.
+    """
     patience = max(len(lanes.stats.running) // _REFILL_SHARE, 1)
 
     def worth_going_on(carry: tuple[Lane, Array, Array, Array]) -> Array:
@@ -219,33 +232,25 @@ def _step_until_idle(step: Any, lanes: Lane, most: Array) -> tuple[Lane, Array, 
         lanes = select(lanes.stats.running, step(lanes), lanes)
         return lanes, steps + 1, queries + running, jnp.sum(lanes.stats.running, dtype=jnp.int32)
 
-    return lax.while_loop(worth_going_on, step_once, (lanes, jnp.int32(0), jnp.int32(0), at_first))[:3]
+    return lax.while_loop(worth_going_on, step_once, (lanes, jnp.int32(0), jnp.int32(0), at_first))
 
 
 def _retire(table: TaskTable, controls: Controls, state: PoolState, stopped: Array) -> PoolState:
-    """Adds to the tally, and frees, the `stopped` lanes that have no candidate and no wanted best iterate."""
-    lanes, position, tally = state
-    stats, pair, nowhere = lanes.stats, lax.rem(position, table.pairs), len(tally.best)
+    """Adds to the totals, and frees, the `stopped` lanes with no candidate and no wanted best iterate."""
+    lanes, position, totals = state
+    stats, pair, nowhere = lanes.stats, lax.rem(position, table.pairs), len(totals.best)
     # Of a pair's runs, only one that beats all the others so far can have the best iterate that is wanted.
-    best = tally.best.at[jnp.where(stopped & stats.finished, pair, nowhere)].max(stats.margin, mode="drop")
-    is_record = (stats.margin > jnp.maximum(table.keep_above[pair], tally.best[pair])) & (
-        stats.margin == best[pair]
-    )
+    best = totals.best.at[jnp.where(stopped & stats.finished, pair, nowhere)].max(stats.margin, mode="drop")
+    bar = jnp.maximum(table.keep_above[pair], totals.best[pair])
+    is_record = (stats.margin > bar) & (stats.margin == best[pair])
     ended = stopped & ~(controls.offer_all | stats.promising | is_record)
     row = jnp.where(ended, pair, nowhere)
-    tally = Tally(
-        tally.queries.at[row].add(stats.queries, mode="drop"),
-        tally.margin.at[row].max(stats.margin, mode="drop"),
-        tally.signal_from.at[row].min(jnp.where(stats.had_signal, position, MAX_POSITIONS), mode="drop"),
-        tally.inconclusive_from.at[row].min(stats.inconclusive_from, mode="drop"),
-        tally.bad_gradients.at[row].add(stats.bad_gradients.astype(tally.bad_gradients.dtype), mode="drop"),
-        tally.slope.at[row].max(stats.slope, mode="drop"),
+    highest = jnp.column_stack([stats.margin, stats.slope, -stats.inconclusive_from])
+    totals = Totals(
+        totals.queries.at[row].add(stats.queries, mode="drop"),
+        totals.bad_gradients.at[row].add(stats.bad_gradients.astype(jnp.float32), mode="drop"),
+        totals.highest.at[row].max(highest, mode="drop"),
+        totals.signal_from.at[row].min(jnp.where(stats.had_signal, position, MAX_POSITIONS), mode="drop"),
         best,
     )
-    return PoolState(lanes, jnp.where(ended, FREE, position), tally)
-
-
-def _count(state: PoolState, steps: Array, queries: Array, next_run: Array) -> Trip:
-    running, position = state.lanes.stats.running, state.position
-    held, busy = (jnp.sum(each, dtype=jnp.int32) for each in ((position != FREE) & ~running, running))
-    return Trip(steps, queries, next_run, held, busy, jnp.min(jnp.where(running, position, MAX_POSITIONS)))
+    return PoolState(lanes, jnp.where(ended, FREE, position), totals)

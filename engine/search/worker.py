@@ -15,7 +15,7 @@ from jostle.engine.search.dealer import Dealer
 from jostle.engine.search.held import HeldLanes, Judge
 from jostle.engine.search.lanes import Controls
 from jostle.engine.search.layout import Layout
-from jostle.engine.search.pool import Counts, Pool, PoolState, Queue, Tally, Trip
+from jostle.engine.search.pool import Counts, Pool, PoolState, Queue, Totals, Trip
 from jostle.engine.search.tasks import TaskTable
 from jostle.engine.threats import Threat
 
@@ -81,7 +81,7 @@ class Worker:
     def begin(self, arguments: Arguments, dealer: Dealer, judge: Judge, reports_often: bool) -> None:
         """Takes on a block.
 
-        The totals of the runs that found nothing (the pool's `Tally`) are fetched after every trip if it
+        The `Totals` of the runs that found nothing are fetched after every trip if it
         `reports_often`, and otherwise only with a candidate or at the end.
         """
         self._arguments = arguments
@@ -165,25 +165,26 @@ class Worker:
         return self._sent[name][1]
 
     def _report(self, unfinished: int) -> None:
-        """Moves the tally to the ledger, which then has every run of this worker before `unfinished`."""
+        """Moves the totals to the ledger, which then has every run of this worker before `unfinished`."""
         if not self._reported:
             assert self._state is not None
             ledger, self._reported = self._dealer.ledger, True
-            tally = jax.device_get(self._state.tally._replace(best=None))
-            outcomes = self._judge.completed(_from_tally(tally, ledger.block, self.layout.capacity))
+            totals = jax.device_get(self._state.totals._replace(best=None))
+            outcomes = self._judge.completed(_from_totals(totals, ledger.block, self.layout.capacity))
             ledger.add(outcomes, np.zeros(outcomes.size, bool))
         self._dealer.report(self, unfinished)
 
 
-def _from_tally(tally: Tally, block: Block, capacity: int) -> Outcomes:
+def _from_totals(totals: Totals, block: Block, capacity: int) -> Outcomes:
     """Returns a row for each pair that has had runs on a device, at the position of the pair's first run.
 
     A signal that came only in a later run gets a row at that run's position, since it must not count if that
     run is cancelled.
     """
-    rows = np.flatnonzero(tally.queries)
-    figures, pairs = tables.take(tally, rows)._asdict(), rows % capacity
-    signal_from, _ = figures.pop("signal_from"), figures.pop("best")
-    totals = block.describe(pairs, had_signal=signal_from == pairs, **figures)
+    rows = np.flatnonzero(totals.queries)
+    (queries, bad_gradients, highest, signal_from, _), pairs = tables.take(totals, rows), rows % capacity
+    figures = {"margin": highest[:, 0], "slope": highest[:, 1], "inconclusive_from": -highest[:, 2]}
+    figures |= {"queries": queries, "bad_gradients": bad_gradients, "had_signal": signal_from == pairs}
     later = signal_from[(pairs < signal_from) & (signal_from < MAX_POSITIONS)]
-    return tables.join([totals, block.describe(later, had_signal=True)]) if len(later) else totals
+    outcomes = block.describe(pairs, **figures)
+    return tables.join([outcomes, block.describe(later, had_signal=True)]) if len(later) else outcomes

@@ -187,8 +187,10 @@ class Linf(Ball):
         # The sum may have rounded away from `x`. Of these two differences, one is exact.
         outward = jnp.sign(point - x)
         outside = (jnp.abs(point - x) > eps) | (outward * (point - outward * eps) > outward * x)
-        fixed = lax.stop_gradient(point)
-        return point - jnp.where(outside, fixed - jnp.nextafter(fixed, lax.stop_gradient(x)), 0)
+        # Just over half a unit in the last place rounds to the next float, and costs less than `nextafter`.
+        unit = float(jnp.finfo(point.dtype).eps)
+        nudge = lax.stop_gradient(outward * jnp.abs(point) * (unit / 2 * (1 + unit)))
+        return point - jnp.where(outside, nudge, 0)
 
     def search_radius(self, eps: float) -> np.float32:
         # Rounding down would put some inputs out of reach, so round up. `candidates` removes the excess.

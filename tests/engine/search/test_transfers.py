@@ -61,5 +61,5 @@ def test_the_bytes_fetched_grow_with_the_breaks(measure):
     for eps in linear(shape=SHAPE).radii(jostle.Linf(), (0.1, 0.8)):
         result, _, fetched = measure(eps, 1)
         breaks = np.sum(result.status() == "broken")
-        # Each break costs its input, padded to a batch of two, and a look at the lanes and at the tally.
+        # Each break costs its input, padded to a batch of two, and a look at the lanes and at the totals.
         assert breaks * INPUT_BYTES <= fetched - nothing <= breaks * (2 * INPUT_BYTES + 1000 + nothing)
