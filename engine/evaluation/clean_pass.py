@@ -41,6 +41,15 @@ class CleanPass(NamedTuple):
     with_last_steps: Classifier | None = None
 
 
+def build_verifier(model: Classifier, threat: Threat, data: Dataset, seed: int, layout: Layout) -> Verifier:
+    """Returns a verifier that runs on the layout's devices and threads."""
+    jaxpr = model.trace(2, data.inputs.shape).program.jaxpr
+    # The program stays as it is, but XLA is told which of its libraries suits wide layers.
+    layers = winograd.choose_layers(list(jaxprs.equations(jaxpr))) if layout.platform == "cpu" else []
+    options = winograd.compiler_options(layers) | compiling.options(layout.platform)
+    return Verifier(model, threat, data, seed, layout.verifier_batch, layout.workers, options, layout.devices)
+
+
 class Scorer:
     """Runs verifiers of one or more models on the same examples, and adds up their passes.
 
@@ -109,12 +118,7 @@ class Scorer:
         return CleanPass(model, logits, verdicts, refusal)
 
     def _verifier(self, model: Classifier) -> Verifier:
-        layout, jaxpr = self._layout, model.trace(2, self._data.inputs.shape).program.jaxpr
-        # The program stays as it is, but XLA is told which of its libraries suits wide layers.
-        layers = winograd.choose_layers(list(jaxprs.equations(jaxpr))) if layout.platform == "cpu" else []
-        options = winograd.compiler_options(layers) | compiling.options(layout.platform)
-        settings = (layout.verifier_batch, layout.workers, options, layout.devices)
-        return Verifier(model, self._threat, self._data, self._seed, *settings)
+        return build_verifier(model, self._threat, self._data, self._seed, self._layout)
 
     @contextlib.contextmanager
     def _verifier_of(self, model: Classifier) -> Iterator[Verifier]:

@@ -8,6 +8,7 @@ from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.epsilons import format_epsilon
 from jostle.engine.core.errors import InputError
 from jostle.engine.core.logits import ROUNDING, sizes
+from jostle.engine.evaluation.clean_pass import build_verifier
 from jostle.engine.gradients.reinterpret import with_fresh_draws
 from jostle.engine.results.result import Result, Status
 from jostle.engine.search.layout import choose_layout
@@ -27,8 +28,7 @@ def verifier_for(result: Result, model: Classifier) -> Verifier:
     names = settings["model"].keys() & {"weights", "inner_weights"}
     if not fits or any(model.fingerprints(shape).get(name) != settings["model"][name] for name in names):
         raise InputError(f"the weights of {model.name} are not those that this run evaluated")
-    layout = choose_layout(model, shape, None)
-    return Verifier(model, result.threat, data, settings["seed"], layout.verifier_batch, layout.workers)
+    return build_verifier(model, result.threat, data, settings["seed"], choose_layout(model, shape, None))
 
 
 def recheck(result: Result, model: Classifier) -> list[str]:
