@@ -27,7 +27,7 @@ from jostle.engine.search.layout import Layout
 from jostle.engine.search.options import SearchOptions
 from jostle.engine.search.oracle import Oracle
 from jostle.engine.search.pool import Pool
-from jostle.engine.search.pool_sizes import PoolSizes
+from jostle.engine.search.pool_sizes import PoolSizes, Timings
 from jostle.engine.search.state import SearchState
 from jostle.engine.search.tasks import ResidentInputs, task_table
 from jostle.engine.search.worker import Arguments, Stopwatch, Worker
@@ -110,7 +110,7 @@ class Runner:
             wanted = ledger.wanted(start)
             if not (runs := wanted.before(positions.stop) - wanted.before(start)):
                 break
-            layout = self._sizes.choose((work.kernel, work.source, precision), ledger.block, runs)
+            layout = self._sizes.choose(self._timings(work, precision), ledger.block, runs, work.draws or 1)
             dealer = Dealer(ledger, range(start, positions.stop), layout.workers)
             with contextlib.suppress(_OutOfMemory):
                 yield from self._drive_all(work, precision, layout, dealer)
@@ -121,6 +121,11 @@ class Runner:
             ledger.skip_known()
         yield positions.stop
 
+    def _timings(self, work: Round, precision: str) -> Timings:
+        state = self._state
+        program = (work.kernel, work.source, precision, self._threat.name, state.data.inputs.shape)
+        return state.gradients.original.cached(("timings", *program), Timings)
+
     def _shrink(self, work: Round) -> None:
         """Halves the lanes, and lets go of everything that was made for the old number."""
         if (smaller := self.layout.halved()) is None:
@@ -128,7 +133,7 @@ class Runner:
         sources = filter(None, [work.source, *(source for _, source, _, _ in self._workers)])
         models = [model for source in sources for model in (source.model, source.gradient_model)]
         for model in filter(None, [self._state.gradients.original, *models]):
-            model.forget("frozen", "agrees", "pool", "weights")
+            model.forget("frozen", "agrees", "pool", "timings", "weights")
         self._workers.clear()
         message = (
             f"memory ran out at a batch size of {self.layout.lanes:,}, so it was cut to {smaller.lanes:,}"
@@ -143,10 +148,20 @@ class Runner:
         with _on_lanes():
             workers = self._prepare(work, precision, layout, dealer, judge)
         cost = work.source.passes(work.draws, work.kernel.uses_gradient)
+        timings, draws = self._timings(work, precision), work.draws
+
+        def note_step(seconds: float) -> None:
+            timings.note_step(layout, seconds / draws)
+
+        if layout in timings.step_seconds:
+            for worker in workers:
+                worker.step_seconds = draws * timings.step_seconds[layout]
         self._stop.clear()
         with concurrent.futures.ThreadPoolExecutor(len(workers)) as executor:
             try:
-                pending = futures = {executor.submit(self._drive, worker, cost) for worker in workers}
+                pending = futures = {
+                    executor.submit(self._drive, worker, cost, note_step) for worker in workers
+                }
                 while pending:
                     yield dealer.done
                     done, pending = concurrent.futures.wait(pending, _TICK_SECONDS, "FIRST_EXCEPTION")
@@ -196,7 +211,9 @@ class Runner:
         if is_new:
             started = time.perf_counter()
             workers[0].compile()
-            self.spent.compile_seconds += time.perf_counter() - started
+            seconds = time.perf_counter() - started
+            self.spent.compile_seconds += seconds
+            self._timings(work, precision).note_compilation(seconds)
         return workers
 
     def _controls(self, work: Round, precision: str, lanes: int) -> Controls:
@@ -225,7 +242,7 @@ class Runner:
         self._note(REWRITE_DIFFERS)
         return model.cached(("frozen", batch, shape), lambda: as_given(model.trace(batch, shape)))
 
-    def _drive(self, worker: Worker, cost: tuple[int, int]) -> None:
+    def _drive(self, worker: Worker, cost: tuple[int, int], note_step: Callable[[float], None]) -> None:
         """Sends one pool on trips until the work runs out. `cost` is a query's passes each way."""
         with _on_lanes():
             while not self._stop.is_set() and (effort := worker.trip()):
@@ -236,6 +253,8 @@ class Runner:
                     self.spent.rejected += effort.rejected
                     self.spent.stepping_seconds = self._stepping.seconds
                     self.queries += effort.queries
+                    if effort.lane_steps:
+                        note_step(worker.step_seconds)
 
     def _note(self, finding: Finding) -> None:
         if finding not in self._state.findings:

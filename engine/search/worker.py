@@ -25,6 +25,7 @@ from jostle.engine.threats import Threat
 _TRIP_SECONDS = (0.05, 5.0)
 # It may overrun by this factor to finish the runs that it was dealt.
 _OVERRUN = 1.5
+# Until a step has been timed, a trip has this many.
 _FIRST_STEPS = 4
 # Work that takes less time than this is not split further among the workers.
 _LEAST_SECONDS = 0.01
@@ -69,12 +70,16 @@ class Stopwatch:
 
 
 class Worker:
-    """Drives one pool of lanes. Only one thread uses it."""
+    """Drives one pool of lanes. Only one thread uses it.
+
+    Attributes:
+        step_seconds: How long a step took on the last trip, from which the next trip is planned.
+    """
 
     def __init__(self, pool: Pool, layout: Layout, stepping: Stopwatch) -> None:
         self.layout, self._pool, self._stepping = layout, pool, stepping
         self._state: PoolState | None = None
-        self._steps_per_second = _FIRST_STEPS / _OVERRUN / _TRIP_SECONDS[0]
+        self.step_seconds = _OVERRUN * _TRIP_SECONDS[0] / _FIRST_STEPS
         # For each field of the queue, what was last sent and its copy on the devices.
         self._sent: dict[str, tuple[np.ndarray, jax.Array]] = {}
 
@@ -100,13 +105,13 @@ class Worker:
         """Asks for work if need be, makes a trip and reports it. Returns None once nothing is left to do."""
         layout, dealer = self.layout, self._dealer
         planned = float(np.clip(time.perf_counter() - self._started, *_TRIP_SECONDS))
-        steps = self._steps_per_second * planned
+        steps = planned / self.step_seconds
         hungry = [
             i for i, dealt in enumerate(self._ranges) if not dealt and self._busy[i] < layout.per_device
         ]
         if hungry and dealer.has_more:
             # A lane gets through this many runs in a second.
-            rate, lanes = self._steps_per_second / dealer.ledger.block.runs.queries.mean(), layout.per_device
+            rate, lanes = 1 / (self.step_seconds * dealer.ledger.block.runs.queries.mean()), layout.per_device
             shares = (int(rate * each) * lanes for each in (_LEAST_SECONDS, planned))
             dealt = dealer.deal(self, (lanes - self._busy[hungry]).tolist(), *shares)
             for device, positions in zip(hungry, dealt, strict=True):
@@ -119,7 +124,7 @@ class Worker:
             trips = self._advance(min(math.ceil(_OVERRUN * steps), MAX_POSITIONS // layout.per_device))
         seconds, self._reported = time.perf_counter() - started, False
         if trips.steps.any():
-            self._steps_per_second = trips.steps.max() / seconds
+            self.step_seconds = seconds / int(trips.steps.max())
         rejected = 0
         unfinished = min(trips.first.min(), *(dealt.start for dealt in self._ranges if dealt), MAX_POSITIONS)
         self._resume = np.zeros_like(self._resume)

@@ -188,7 +188,7 @@ class Linf(Ball):
         outward = jnp.sign(point - x)
         outside = (jnp.abs(point - x) > eps) | (outward * (point - outward * eps) > outward * x)
         # Just over half a unit in the last place rounds to the next float, and costs less than `nextafter`.
-        unit = float(jnp.finfo(point.dtype).eps)
+        unit = float(jnp.finfo(point.dtype).eps)  # type: ignore[no-untyped-call]
         nudge = lax.stop_gradient(outward * jnp.abs(point) * (unit / 2 * (1 + unit)))
         return point - jnp.where(outside, nudge, 0)
 
