@@ -97,6 +97,8 @@ class Ledger:
         """`unbroken` says whether each pair is still worth attacking."""
         self.block, self.limit = block, np.where(unbroken, MAX_POSITIONS, -1).astype(np.int32)
         self._pending, self._lock = [NO_OUTCOMES], threading.Lock()
+        # For each pair, the position of the first break that was added and that cancels its later runs.
+        self._cuts = np.full(block.pairs, MAX_POSITIONS)
 
     def wanted(self, position: int) -> Wanted:
         """Numbers the runs that are wanted from `position` on."""
@@ -111,6 +113,7 @@ class Ledger:
             if cancels.any():
                 breaks = (outcomes.example[cancels], outcomes.eps[cancels], outcomes.position[cancels])
                 cuts = first_break(self.block.examples, self.block.eps, *breaks)
+                self._cuts = np.minimum(self._cuts, cuts)
                 self.limit = np.minimum(self.limit, cuts).astype(np.int32)
 
     def cancel(self, pairs: np.ndarray) -> None:
@@ -131,11 +134,16 @@ class Ledger:
             self.limit[np.concatenate([part.position for part in self._pending])] = -1
 
     def take(self, end: int) -> Outcomes:
-        """Removes and returns the outcomes before the position `end`, in order."""
+        """Removes and returns the outcomes before the position `end`, in order.
+
+        Runs that come after a break which cancels them are left out, so they never travel to another host.
+        """
         with self._lock:
             pending = tables.join([part for part in self._pending if part.size] or [NO_OUTCOMES])
-            if np.any(np.diff(pending.position) < 0):
-                pending = tables.take(pending, np.argsort(pending.position, kind="stable"))
+            wanted = pending.position <= self._cuts[pending.position % self.block.pairs]
+            if not wanted.all() or np.any(np.diff(pending.position) < 0):
+                order = np.argsort(pending.position, kind="stable")
+                pending = tables.take(pending, order[wanted[order]])
             due = np.searchsorted(pending.position, end)
             self._pending = [tables.take(pending, np.arange(due, pending.size))]
         return tables.take(pending, slice(due))

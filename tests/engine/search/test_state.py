@@ -44,7 +44,9 @@ def test_outcomes_count_in_the_order_of_issue(order, state):
     for number in order:
         ledger.add(runs[number], state.cancels(runs[number]))
     assert ledger.wanted(0).live.tolist() == [0, 1]
-    committed, kept = state.commit(ledger.take(3))
+    taken = ledger.take(3)
+    assert taken.position.tolist() == [0, 1]
+    committed, kept = state.commit(tables.join(runs))
     assert (committed.position.tolist(), kept.tolist()) == ([0, 1], [False, True])
     assert state.distance[0] == 1.5
     assert state.is_unbroken(0, 1)
