@@ -28,6 +28,16 @@ def objects(values: Iterable[Any]) -> np.ndarray:
     return np.fromiter(values, object)
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    """Returns the different values in rising order. Unlike `np.unique`, it is fast if they are in order.
+
+    >>> distinct(np.array([7, 3, 7])).tolist()
+    [3, 7]
+    """
+    ordered = np.sort(values, kind="stable")
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def occurrence(values: np.ndarray) -> np.ndarray:
     """Counts, for each entry, how many equal entries come before it.
 

@@ -17,6 +17,8 @@ _BATCH_TOLERANCE = 1e-3
 # In float32, cross-entropy loses the label's term at a margin of 17, and its whole gradient at about 100.
 ROUNDING_MARGIN, _SATURATING_MARGIN = 17.0, 80.0
 _OFFSET_TO_SPREAD = 500.0
+# What is typical of the logits is judged from at most this many examples, evenly spaced.
+_TYPICAL_OF = 10_000
 UNDECLARED_RANDOMNESS = Finding(
     "randomness",
     "warn",
@@ -65,7 +67,7 @@ def about_accuracy(correct: np.ndarray, classes: int, recorded: float | None) ->
 
 def about_logits(logits: np.ndarray) -> Iterator[Finding]:
     """Reports logits that are scaled or shifted far enough to fool other tools."""
-    values = unmasked(logits)
+    values = unmasked(logits[:: math.ceil(len(logits) / _TYPICAL_OF)])
     values = values[values.count(axis=1) > 1]
     if not len(values):
         return

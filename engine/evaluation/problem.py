@@ -138,8 +138,9 @@ class Problem:
             first: dict[str, Any] = safetensors.numpy.load(messages[0])
             first["verdicts"] = Verdict.from_matrix(first["verdicts"])
             self.clean = clean._replace(**first)
-            # Choosing the precision may have cached `gradients`, built from this host's own clean pass.
-            vars(self).pop("gradients", None)
+            # These may have been cached from this host's own clean pass.
+            for name in ("gradients", "_first_findings"):
+                vars(self).pop(name, None)
 
     def continue_at(self, precision: str) -> None:
         """Takes over the precision of a run that was begun on other hardware, if the choice was left open."""
@@ -155,6 +156,10 @@ class Problem:
 
     def first_findings(self) -> list[Finding]:
         """Returns the findings that need no attack."""
+        return list(self._first_findings)
+
+    @functools.cached_property
+    def _first_findings(self) -> list[Finding]:
         noticed = list(about_fallback(self.layout.platform))
         if self.data.inputs.channels_first:
             message = (

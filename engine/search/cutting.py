@@ -53,22 +53,33 @@ def from_restarts(
             if (before := int(done[live].min())) >= end:
                 break
             # The pairs that are furthest behind catch up with the next ones.
-            pairs = live[done[live] == before]
+            behind = live[done[live] == before]
             until = int(done[live].min(where=done[live] > before, initial=end))
-            if len(pairs) > capacity:
-                # An example's radii stay together, unless they alone are more than a block holds.
-                whole = np.searchsorted(examples[pairs], examples[pairs[capacity]])
-                pairs, until = pairs[: whole or capacity], min(until, max(_LEAD * before, 1))
-            most = max(MAX_POSITIONS // max(len(pairs) + 1, int(runs.queries.max())), 1)
-            pairs, until = np.sort(pairs), min(until, before + most)
+            if len(behind) > capacity:
+                until = min(until, max(_LEAD * before, 1))
+            most = MAX_POSITIONS // max(min(len(behind), capacity) + 1, int(runs.queries.max()))
+            until = min(until, before + max(most, 1))
             laps, first = divmod(before - begin, lap)
             shifted = runs._replace(restart=runs.restart + laps * period)
-            keep_above = np.full(len(pairs), np.inf)
-            firsts = np.full(len(pairs), first)
-            later = len(pairs) * max(restarts.restarts.stop - restarts.restarts.start - until, 0)
-            block = Block(examples[pairs], eps[pairs], keep_above, shifted, firsts, until - before, period)
-            yield pairs, before, dataclasses.replace(block, later_runs=later)
-            done[pairs] = until
+            for part in _in_parts(behind, examples, capacity):
+                if not len(pairs := np.sort(part[state.are_unbroken(examples[part], eps[part])])):
+                    continue
+                keep_above, firsts = np.full(len(pairs), np.inf), np.full(len(pairs), first)
+                later = len(pairs) * max(restarts.restarts.stop - restarts.restarts.start - until, 0)
+                block = Block(
+                    examples[pairs], eps[pairs], keep_above, shifted, firsts, until - before, period
+                )
+                yield pairs, before, dataclasses.replace(block, later_runs=later)
+                done[pairs] = until
         else:
             return
         begin = end
+
+
+def _in_parts(pairs: np.ndarray, examples: np.ndarray, most: int) -> Iterator[np.ndarray]:
+    """Splits pairs that are in order of example. An example's radii stay together, if they fit in a part."""
+    while len(pairs) > most:
+        size = int(np.searchsorted(examples[pairs[:most]], examples[pairs[most]])) or most
+        yield pairs[:size]
+        pairs = pairs[size:]
+    yield pairs

@@ -4,6 +4,7 @@ The arrays have a fixed number of rows, whatever the size of the block, so that 
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jostle.engine.attacks.kernel import Task
+from jostle.engine.core import tables
 from jostle.engine.core.data import Inputs
 from jostle.engine.core.random import digest_rows, kernel_key
 from jostle.engine.search.block import Block
@@ -24,8 +26,9 @@ from jostle.engine.threats import Threat
 _RANKS = 10
 # A restart's number is held as two digits in this base.
 _BASE = 2**30
-# Inputs are sent in parts of at most this share of the capacity.
-_PARTS = 32
+# Inputs are sent in parts of one size, so a short one is padded. The capacity makes this many parts, unless
+# they would be under this many bytes, which take no longer to send than fewer would.
+_PARTS, _LEAST_PART_BYTES = 32, 2**18
 
 
 class TaskTable(NamedTuple):
@@ -133,7 +136,8 @@ class ResidentInputs:
         self._inputs = inputs
         self._layout = layout
         self._capacity = capacity
-        self._part = min(-(-capacity // _PARTS), inputs.chunk_rows)
+        rows = max(-(-capacity // _PARTS), _LEAST_PART_BYTES // (4 * math.prod(inputs.shape)))
+        self._part = min(rows, capacity, inputs.chunk_rows)
         self.array: Array = _zeros((capacity + self._part, *inputs.shape), layout.replicated)
         self._rows, self._used = np.full(len(inputs), -1), 0
 
@@ -141,11 +145,10 @@ class ResidentInputs:
         """Sends what these pairs of a block need. Returns the rows of all its clean inputs and its starts."""
         given = block.starts(pairs) if block.starts else []
         starts = {pair: x for pair, x in zip(pairs.tolist(), given, strict=False) if x is not None}
-        needed = np.zeros(len(self._rows), bool)
-        needed[block.examples[pairs]] = True
-        if self._used + np.count_nonzero(needed & (self._rows < 0)) + len(starts) > self._capacity:
+        needed = tables.distinct(block.examples[pairs])
+        if self._used + np.count_nonzero(self._rows[needed] < 0) + len(starts) > self._capacity:
             self._rows[:], self._used = -1, 0
-        missing = np.flatnonzero(needed & (self._rows < 0))
+        missing = needed[self._rows[needed] < 0]
         for offset in range(0, len(missing), self._part):
             self._write(self._inputs.read(missing[offset : offset + self._part]), self._used + offset)
         self._rows[missing] = self._used + np.arange(len(missing))
