@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from jostle.engine.core.data import CHUNK_BYTES
+from jostle.engine.core.data import CHUNK_BYTES, cached_parts
 from jostle.engine.core.files import write_atomically
 from jostle.engine.core.formats import encode_arrays, require
 from jostle.engine.core.temp_array import TempArray
@@ -87,6 +87,9 @@ class ArrayStore:
             self._overflow = self._overflow or TempArray(inputs.shape[1:], inputs.dtype)
             self._overflow.append(inputs)
             self._index(self._overflow, keys, len(self._overflow) - len(keys))
+            # Later inputs will end up in the file too, and get there sooner if they stay in the cache.
+            if len(self._buffer) > (rows := cached_parts(self._buffer)[0].stop):
+                self._buffer = np.empty_like(self._buffer[:rows])
         else:
             self._folder.mkdir(exist_ok=True)
             path = self._folder / shard_name(len(self.shards))

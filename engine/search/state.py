@@ -5,14 +5,13 @@ which the runs were issued, and discards those that a sequential search would ha
 same for any number of lanes, threads or devices.
 """
 
-import bisect
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.attacks.outcomes import Outcomes
 from jostle.engine.core import tables
 from jostle.engine.core.array_store import ArrayStore
 from jostle.engine.core.data import Dataset
@@ -26,15 +25,25 @@ from jostle.engine.verify.verifier import Verdict
 
 
 class _Found(NamedTuple):
-    """A run that has a candidate: some columns of `Outcomes`, and `SearchState.is_clear`."""
+    """Runs that have a candidate, as arrays: columns of `Outcomes` and of the candidates' verdicts.
 
-    example: int
-    eps: float
-    name: str
-    restart: int
-    passes: int
-    clear: bool
-    candidate: Candidate
+    Attributes:
+        attack: The run's name, as an index into `SearchState.attacks`.
+        clear: What `SearchState.is_clear` says.
+        pose: It is None unless the threat is `Posed`.
+    """
+
+    example: np.ndarray
+    eps: np.ndarray
+    restart: np.ndarray
+    passes: np.ndarray
+    distance: np.ndarray
+    attack: np.ndarray
+    clear: np.ndarray
+    wrong: np.ndarray
+    margin: np.ndarray
+    prediction: np.ndarray
+    pose: np.ndarray | None
 
 
 class SearchState:
@@ -180,12 +189,8 @@ class SearchState:
             Those that a sequential search would have had, and whether the candidate of each was kept.
         """
         wanted, kept = self.are_unbroken(outcomes.example, outcomes.eps), np.zeros(outcomes.size, bool)
-        rows, ceilings = np.flatnonzero(wanted & outcomes.found), []
-        for row, found in zip(rows.tolist(), self._found(tables.take(outcomes, rows)), strict=True):
-            if self._ceiling[found.example] > found.eps:
-                kept[row] = self._keep(found)
-            ceilings.append(self._ceiling[found.example])
-        if len(rows):
+        if len(rows := np.flatnonzero(wanted & outcomes.found)):
+            kept[rows], ceilings = self._keep(tables.take(outcomes, rows), if_broken=False)
             # A ceiling between two epsilons cancels the same runs as the larger of them.
             radii = np.unique(outcomes.eps)
             lowered = np.append(radii, np.inf)[np.searchsorted(radii, ceilings)]
@@ -198,8 +203,8 @@ class SearchState:
 
     def adopt(self, outcomes: Outcomes) -> None:
         """Keeps whichever of these candidates improve on the search's own, even on broken examples."""
-        for found in self._found(outcomes):
-            self._keep(found)
+        if outcomes.size:
+            self._keep(outcomes, if_broken=True)
 
     def _add_up(self, outcomes: Outcomes) -> None:
         examples, signal, gradient = outcomes.example, outcomes.had_signal, outcomes.uses_gradient
@@ -213,52 +218,102 @@ class SearchState:
         for level in range(len(self.eps)):
             np.maximum.at(self.margin[:, level], examples[levels <= level], outcomes.margin[levels <= level])
 
-    def _found(self, outcomes: Outcomes) -> Iterator[_Found]:
-        """Yields runs that all have a candidate, as plain Python values."""
+    def _found(self, outcomes: Outcomes) -> _Found:
         self.register(outcomes.name)
-        about = (outcomes.example, outcomes.eps, outcomes.name, outcomes.restart, outcomes.passes)
-        columns = (*about, self.is_clear(outcomes), outcomes.candidate)
-        return map(_Found, *(column.tolist() for column in columns))
+        numbers = {name: number for number, name in enumerate(self.attacks)}
+        _, verdicts, poses = zip(*outcomes.candidate, strict=True)
+        verdict = Verdict(*zip(*verdicts, strict=True))
+        return _Found(
+            outcomes.example,
+            outcomes.eps,
+            outcomes.restart,
+            outcomes.passes,
+            outcomes.distance,
+            attack=np.array([numbers[name] for name in outcomes.name]),
+            clear=self.is_clear(outcomes),
+            wrong=np.array(verdict.wrong),
+            margin=np.array(verdict.margin),
+            prediction=np.array(verdict.prediction),
+            pose=None if poses[0] is None else np.array(poses),
+        )
 
-    def _keep(self, found: _Found) -> bool:
-        """Stores a candidate wherever it is the best so far. Returns whether it changed the state."""
-        example, (x_adv, verdict, _) = found.example, found.candidate
-        nearest = self._distance[example]
-        if not self.stochastic:
-            level, ceiling = bisect.bisect_left(self.eps, verdict.distance), self._ceiling[example]
-            # A clear break replaces one that holds only by rounding, if it serves the same epsilons.
-            firmer = found.clear and verdict.distance <= found.eps < ceiling
-            better = verdict.distance < nearest or (firmer and level <= bisect.bisect_left(self.eps, nearest))
-            if better:
-                self.store.put((example, 0), x_adv)
-                self._describe(example, slice(level, None), found.candidate)
-                self._record_break(found, verdict.distance)
-            if cancels := found.clear and verdict.distance < ceiling:
-                self._ceiling[example] = verdict.distance
-            return bool(better or cancels)
-        score, lowest = (verdict.wrong, verdict.margin), bisect.bisect_left(self.eps, found.eps)
-        levels = [i for i in range(lowest, len(self.eps)) if score > tuple(self._chosen[example, i])]
-        for level in levels:
-            self._chosen[example, level] = score
-            self._describe(example, level, found.candidate)
-            self.store.put((example, level), x_adv)
-        if verdict.wrong == 1:
-            self._record_break(found, min(found.eps, nearest))
-            self._ceiling[example] = min(self._ceiling[example], found.eps)
-        return bool(levels) or verdict.wrong == 1
+    def _keep(self, outcomes: Outcomes, if_broken: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Stores the candidates of these runs, one after another, wherever each is the best so far.
 
-    def _describe(self, example: int, levels: Any, found: Candidate) -> None:
-        self.prediction[example, levels] = found.verdict.prediction
+        Args:
+            outcomes: Runs that all have a candidate.
+            if_broken: Whether a run counts even if its example is already broken within its epsilon.
+
+        Returns:
+            Whether each run changed the state, and its example's ceiling after it.
+        """
+        found, compare = (
+            self._found(outcomes),
+            self._keep_likeliest if self.stochastic else self._keep_nearest,
+        )
+        changed, ceilings = np.zeros(outcomes.size, bool), np.zeros(outcomes.size)
+        stored = np.zeros((outcomes.size, len(self.eps) if self.stochastic else 1), bool)
+        # Examples do not affect each other, so each turn takes the next run of every one.
+        turns = tables.occurrence(found.example)
+        for turn in np.split(np.argsort(turns, kind="stable"), np.cumsum(np.bincount(turns))[:-1]):
+            if len(rows := turn[if_broken | self.are_unbroken(found.example[turn], found.eps[turn])]):
+                stored[rows], changed[rows] = compare(tables.take(found, rows))
+            ceilings[turn] = self._ceiling[found.example[turn]]
+        rows, slots = np.nonzero(stored)
+        keys = zip(found.example[rows].tolist(), slots.tolist(), strict=True)
+        for key, candidate in zip(keys, outcomes.candidate[rows], strict=True):
+            self.store.put(key, candidate.x_adv)
+        return changed, ceilings
+
+    def _keep_nearest(self, found: _Found) -> tuple[np.ndarray, np.ndarray]:
+        """Takes at most one break of each example, on a deterministic model.
+
+        Returns:
+            For each, the slots of the store that its input belongs in, and whether it changed the state.
+        """
+        distance, nearest, ceiling = (
+            found.distance,
+            self._distance[found.example],
+            self._ceiling[found.example],
+        )
+        # A clear break replaces one that holds only by rounding, if it serves the same epsilons.
+        firmer = found.clear & (distance <= found.eps) & (found.eps < ceiling)
+        serves_same = np.searchsorted(self.eps, distance) <= np.searchsorted(self.eps, nearest)
+        better = (distance < nearest) | (firmer & serves_same)
+        self._describe(found, better[:, None] & (distance[:, None] <= self.eps))
+        self._record_breaks(tables.take(found, better), distance[better])
+        cancels = found.clear & (distance < ceiling)
+        self._ceiling[found.example[cancels]] = distance[cancels]
+        return better[:, None], better | cancels
+
+    def _keep_likeliest(self, found: _Found) -> tuple[np.ndarray, np.ndarray]:
+        """The same on a stochastic model, where each epsilon keeps the input that fools it most often."""
+        wrong, margin = np.moveaxis(self._chosen[found.example], -1, 0)
+        ties = found.wrong[:, None] == wrong
+        better = np.where(ties, found.margin[:, None] > margin, found.wrong[:, None] > wrong)
+        better &= found.eps[:, None] <= self.eps
+        rows, levels = np.nonzero(better)
+        self._chosen[found.example[rows], levels] = np.column_stack([found.wrong, found.margin])[rows]
+        self._describe(found, better)
+        sure = tables.take(found, found.wrong == 1)
+        self._record_breaks(sure, np.minimum(sure.eps, self._distance[sure.example]))
+        self._ceiling[sure.example] = np.minimum(self._ceiling[sure.example], sure.eps)
+        return better, better.any(axis=1) | (found.wrong == 1)
+
+    def _describe(self, found: _Found, chosen: np.ndarray) -> None:
+        """Records the prediction and the pose of each run at the epsilons that are `chosen` for it."""
+        rows, levels = np.nonzero(chosen)
+        self.prediction[found.example[rows], levels] = found.prediction[rows]
         if found.pose is not None:
             if self.pose is None:
-                self.pose = np.full((*self.shape, len(found.pose)), np.nan, np.float32)
-            self.pose[example, levels] = found.pose
+                self.pose = np.full((*self.shape, found.pose.shape[1]), np.nan, np.float32)
+            self.pose[found.example[rows], levels] = found.pose[rows]
 
-    def _record_break(self, found: _Found, distance: float) -> None:
-        for level in range(bisect.bisect_left(self.eps, distance), len(self.eps)):
-            if self.broken_by[cell := (found.example, level)] < 0:
-                self.broken_by[cell] = self.attacks.index(found.name)
-                self.broken_after[cell], self.broken_restart[cell] = found.passes, found.restart
+    def _record_breaks(self, found: _Found, distance: np.ndarray) -> None:
+        rows, levels = np.nonzero((distance[:, None] <= self.eps) & (self.broken_by[found.example] < 0))
+        cells = (found.example[rows], levels)
+        self.broken_by[cells], self.broken_restart[cells] = found.attack[rows], found.restart[rows]
+        self.broken_after[cells] = found.passes[rows]
         self._distance[found.example] = distance
 
 
