@@ -1,10 +1,11 @@
 """How runs ended: many at a time as `Outcomes`, or one as an `Outcome`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jostle.engine.core import tables
 from jostle.engine.verify.verifier import Verdict
 
 
@@ -57,7 +58,9 @@ class Outcomes(NamedTuple):
         restart: The run's number.
         passes: The evaluation's passes at the time when the run ended.
         distance: The distance of the run's candidate, or infinity if it has none.
-        candidate: A `Candidate` where `distance` is finite.
+        x_adv: The candidate, where `distance` is finite.
+        pose: Its pose, if it has one.
+        verdict: The verifier's verdict on it, with a column for each field of `Verdict`.
         has_best_x: Whether `best_x` is given.
         best_x: The best iterate, where `keep_above` asked for it.
     """
@@ -77,7 +80,9 @@ class Outcomes(NamedTuple):
     bad_gradients: np.ndarray
     slope: np.ndarray
     distance: np.ndarray
-    candidate: np.ndarray
+    x_adv: np.ndarray
+    pose: np.ndarray
+    verdict: np.ndarray
     has_best_x: np.ndarray
     best_x: np.ndarray
 
@@ -85,7 +90,9 @@ class Outcomes(NamedTuple):
     def of(cls, rows: int, **columns: Any) -> "Outcomes":
         """Makes a table from columns or scalars. The others are those of a run that made no query."""
         given = {"reach": columns.get("eps", 0.0), **columns}
-        return cls(*(np.full(rows, given.get(name, blank), np.array(blank).dtype) for name, blank in _BLANK))
+        return cls(
+            *(np.full((rows, *blank.shape), given.get(name, blank), blank.dtype) for name, blank in _BLANK)
+        )
 
     @property
     def size(self) -> int:
@@ -102,8 +109,30 @@ class Outcomes(NamedTuple):
         within: np.ndarray = self.distance <= self.eps
         return within
 
+    @property
+    def verdicts(self) -> Verdict:
+        """The columns of `verdict`, by name."""
+        return Verdict.from_matrix(self.verdict)
+
+    @property
+    def poses(self) -> np.ndarray | None:
+        """The poses of runs that all have a candidate, as one array; or None if they have no poses."""
+        return None if not self.size or self.pose[0] is None else np.array(self.pose.tolist())
+
+    def set_candidates(
+        self, rows: np.ndarray, x_adv: Iterable[np.ndarray], poses: np.ndarray | None, verdicts: Verdict
+    ) -> None:
+        """Gives a candidate to each of these runs. The inputs are not copied."""
+        self.x_adv[rows], self.distance[rows] = tables.objects(x_adv), verdicts.distance
+        self.verdict[rows] = np.column_stack(verdicts)
+        if poses is not None:
+            self.pose[rows] = tables.objects(poses)
+
     def row(self, row: int) -> Outcome:
-        candidates = [self.candidate[row]] if self.distance[row] < np.inf else []
+        candidates = []
+        if self.distance[row] < np.inf:
+            verdict = next(Verdict.from_matrix(self.verdict[[row]]).rows())
+            candidates.append(Candidate(self.x_adv[row], verdict, self.pose[row]))
         figures = (self.queries, self.margin, self.had_signal, self.inconclusive_from, self.bad_gradients)
         queries, margin, had_signal, inconclusive_from, bad = (column[row].item() for column in figures)
         best_x, slope = self.best_x[row], self.slope[row].item()
@@ -113,10 +142,11 @@ class Outcomes(NamedTuple):
 _BLANKS: dict[str, Any] = {
     **dict.fromkeys(("position", "example", "restart", "passes", "queries", "bad_gradients"), 0),
     **dict.fromkeys(("uses_gradient", "had_signal", "has_best_x"), False),
-    **dict.fromkeys(("name", "candidate", "best_x")),
+    **dict.fromkeys(("name", "x_adv", "pose", "best_x")),
     **dict.fromkeys(("eps", "reach", "slope"), 0.0),
     **dict.fromkeys(("inconclusive_from", "distance"), np.inf),
     "margin": -np.inf,
+    "verdict": np.zeros(len(Verdict._fields)),
 }
-_BLANK = [(name, _BLANKS[name]) for name in Outcomes._fields]
+_BLANK = [(name, np.array(_BLANKS[name])) for name in Outcomes._fields]
 NO_OUTCOMES = Outcomes.of(0)

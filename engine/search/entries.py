@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.attacks.outcomes import Outcomes
 from jostle.engine.core import tables
 from jostle.engine.verify.verifier import Verdict
 
@@ -21,22 +21,19 @@ def pack(addresses: np.ndarray, outcomes: Outcomes, metadata: dict[str, str] | N
     """Returns a safetensors file, which `docs/formats.md` describes. `addresses` are keys to find runs by."""
     names = {name: index for index, name in enumerate(dict.fromkeys(outcomes.name))}
     columns: dict[str, Any] = outcomes._asdict() | {"name": list(map(names.get, outcomes.name))}
-    candidates = outcomes.candidate[outcomes.found]
+    found = tables.take(outcomes, outcomes.found)
     has_input = np.column_stack([outcomes.found, outcomes.has_best_x])
-    inputs = np.column_stack([outcomes.candidate, outcomes.best_x])
-    inputs[outcomes.found, 0] = tables.objects(found.x_adv for found in candidates)
+    inputs = np.column_stack([outcomes.x_adv, outcomes.best_x])
     arrays: Arrays = {
         "addresses": addresses.astype(np.uint64),
         "attacks": np.frombuffer("\0".join(names).encode(), np.uint8),
         "runs": np.column_stack([*map(columns.__getitem__, _RUNS), has_input]).astype(np.float64),
         "results": np.column_stack([*map(columns.__getitem__, _RESULTS)]).astype(np.float64),
-        "verdicts": np.array([found.verdict for found in candidates], np.float64).reshape(
-            -1, len(Verdict._fields)
-        ),
+        "verdicts": found.verdict,
         "inputs": np.array(inputs[has_input].tolist(), np.float32),
     }
-    if poses := [found.pose for found in candidates if found.pose is not None]:
-        arrays["poses"] = np.array(poses, np.float32)
+    if (poses := found.poses) is not None:
+        arrays["poses"] = poses.astype(np.float32)
     return bytes(safetensors.numpy.save(arrays, metadata))
 
 
@@ -86,9 +83,7 @@ class Packed:
         outcomes = Outcomes.of(len(positions), position=positions, has_best_x=points > 0, **columns)
         found, first_input = candidates > which, candidates_before + points_before
         verdicts = Verdict.from_matrix(arrays["verdicts"][chosen := candidates_before[found] + which])
-        poses = arrays["poses"][chosen] if "poses" in arrays else [None] * len(chosen)
-        x_adv = self.read(first_input[found] + which)
-        outcomes.candidate[found] = tables.objects(map(Candidate, x_adv, verdicts.rows(), poses))
-        outcomes.distance[found] = verdicts.distance
+        poses = arrays["poses"][chosen] if "poses" in arrays else None
+        outcomes.set_candidates(found, self.read(first_input[found] + which), poses, verdicts)
         outcomes.best_x[points > 0] = tables.objects(self.read((first_input + candidates)[points > 0]))
         return outcomes

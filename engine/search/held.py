@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jostle.engine.attacks.kernel import Kernel
-from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.attacks.outcomes import Outcomes
 from jostle.engine.core import sharding, tables
 from jostle.engine.core.data import cached_parts
 from jostle.engine.search.block import Ledger
@@ -154,11 +154,8 @@ class Judge:
         self.misled |= bool(
             np.any(allowed & ~accepted & (held.stats.score[rows] > _CLEAR_MARGIN * state.scale[examples]))
         )
-        found = tables.objects(
-            map(Candidate, x_adv, verdicts.rows(), [None] * len(rows) if poses is None else poses)
-        )
-        outcomes.candidate[rows[accepted]] = found[accepted]
-        outcomes.distance[rows[accepted]] = verdicts.distance[accepted]
+        inputs = itertools.compress(x_adv, accepted)
+        outcomes.set_candidates(rows[accepted], inputs, *tables.take((poses, verdicts), accepted))
 
     def _judged(
         self, examples: np.ndarray, eps: np.ndarray, rows: np.ndarray, fetch: Callable[[np.ndarray], Any]

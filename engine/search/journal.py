@@ -110,9 +110,8 @@ class Journal:
 
     def leftovers(self) -> Iterator[Outcomes]:
         """Yields the earlier runs that found something, and have not been recalled."""
-        counts = np.concatenate([np.zeros(0, int), *(segment.candidates for segment in self._segments)])[
-            self._rows
-        ]
+        saved = np.concatenate([np.zeros(0, int), *(segment.candidates for segment in self._segments)])
+        counts = saved[self._rows]
         for which in range(counts.max(initial=0)):
             left = np.flatnonzero(~self._recalled & (counts > which))
             left = left[np.argsort(self._rows[left])]
@@ -126,10 +125,7 @@ class Journal:
             addresses, outcomes = tables.take((addresses, outcomes), outcomes.found)
         if outcomes.size:
             self._unsaved.append((addresses, outcomes))
-            inputs = [
-                *(found.x_adv for found in outcomes.candidate[outcomes.found]),
-                *outcomes.best_x[outcomes.has_best_x],
-            ]
+            inputs = [*outcomes.x_adv[outcomes.found], *outcomes.best_x[outcomes.has_best_x]]
             self.unsaved_bytes += _ENTRY_BYTES * outcomes.size + sum(x.nbytes for x in inputs)
             self.has_news = True
 

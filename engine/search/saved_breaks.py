@@ -14,10 +14,9 @@ from jostle.engine.verify.verifier import Verdict, Verifier
 def distrust_what_fails(journal: Journal, verifier: Verifier) -> None:
     """Makes the journal forget all runs on an example if one of its saved candidates no longer holds."""
     for saved in journal.leftovers():
-        now, was_wrong = _judge(saved, verifier), [found.verdict.wrong for found in saved.candidate]
-        journal.forget(
-            saved.example[~(now.finite & (now.distance <= saved.distance) & (now.wrong >= was_wrong))]
-        )
+        now = _judge(saved, verifier)
+        holds = now.finite & (now.distance <= saved.distance) & (now.wrong >= saved.verdicts.wrong)
+        journal.forget(saved.example[~holds])
 
 
 def improvements(chunks: Iterable[Outcomes], state: SearchState, verifier: Verifier) -> Iterator[Outcomes]:
@@ -28,27 +27,19 @@ def improvements(chunks: Iterable[Outcomes], state: SearchState, verifier: Verif
     """
     radii, stochastic = np.array(state.eps), state.stochastic
     for chunk in chunks:
-        if not (
-            saved := tables.take(chunk, stochastic | (chunk.distance < state.distance[chunk.example]))
-        ).size:
+        saved = tables.take(chunk, stochastic | (chunk.distance < state.distance[chunk.example]))
+        if not saved.size:
             continue
         now = _judge(saved, verifier)
         reach = np.minimum(saved.reach, radii[-1] if stochastic else np.finfo(float).max)
         holds = now.finite & (now.distance <= reach) & (stochastic | (now.wrong > 0))
-        found = (
-            each._replace(verdict=verdict) for each, verdict in zip(saved.candidate, now.rows(), strict=True)
-        )
         about = {name: getattr(saved, name) for name in ("example", "name", "restart", "passes")}
         eps = radii.take(np.searchsorted(radii, now.distance), mode="clip")
-        alone = Outcomes.of(
-            saved.size, **about, eps=eps, distance=now.distance, candidate=tables.objects(found)
-        )
+        alone = Outcomes.of(saved.size, **about, eps=eps)
+        alone.set_candidates(np.arange(saved.size), saved.x_adv, saved.poses, now)
         if holds.any():
             yield tables.take(alone, holds)
 
 
 def _judge(saved: Outcomes, verifier: Verifier) -> Verdict:
-    x_adv, _, poses = zip(*saved.candidate, strict=True)
-    return verifier.judge_candidates(
-        saved.example, np.stack(x_adv), None if poses[0] is None else np.array(poses)
-    )
+    return verifier.judge_candidates(saved.example, np.stack(saved.x_adv.tolist()), saved.poses)

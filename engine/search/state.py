@@ -172,14 +172,13 @@ class SearchState:
 
     def is_clear(self, outcomes: Outcomes) -> np.ndarray:
         """Whether each run's candidate has a margin of more than rounding. Other breaks cancel no work."""
-        lead, found = outcomes.margin.copy(), outcomes.found
-        lead[found] = np.maximum(lead[found], [each.verdict.margin for each in outcomes.candidate[found]])
-        return np.asarray(found & (lead > ROUNDING * self.size[outcomes.example]))
+        lead = np.maximum(outcomes.margin, outcomes.verdicts.margin)
+        return np.asarray(outcomes.found & (lead > ROUNDING * self.size[outcomes.example]))
 
     def cancels(self, outcomes: Outcomes) -> np.ndarray:
         """Whether each run will make its example's later runs at its epsilon and above unnecessary."""
         if self.stochastic:
-            return np.array([bool(each and each.verdict.wrong == 1) for each in outcomes.candidate], bool)
+            return np.asarray(outcomes.found & (outcomes.verdicts.wrong == 1))
         return np.asarray(outcomes.broke & self.is_clear(outcomes))
 
     def commit(self, outcomes: Outcomes) -> tuple[Outcomes, np.ndarray]:
@@ -221,8 +220,7 @@ class SearchState:
     def _found(self, outcomes: Outcomes) -> _Found:
         self.register(outcomes.name)
         numbers = {name: number for number, name in enumerate(self.attacks)}
-        _, verdicts, poses = zip(*outcomes.candidate, strict=True)
-        verdict = Verdict(*zip(*verdicts, strict=True))
+        verdicts = outcomes.verdicts
         return _Found(
             outcomes.example,
             outcomes.eps,
@@ -231,10 +229,10 @@ class SearchState:
             outcomes.distance,
             attack=np.array([numbers[name] for name in outcomes.name]),
             clear=self.is_clear(outcomes),
-            wrong=np.array(verdict.wrong),
-            margin=np.array(verdict.margin),
-            prediction=np.array(verdict.prediction),
-            pose=None if poses[0] is None else np.array(poses),
+            wrong=verdicts.wrong,
+            margin=verdicts.margin,
+            prediction=verdicts.prediction,
+            pose=outcomes.poses,
         )
 
     def _keep(self, outcomes: Outcomes, if_broken: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -261,8 +259,8 @@ class SearchState:
             ceilings[turn] = self._ceiling[found.example[turn]]
         rows, slots = np.nonzero(stored)
         keys = zip(found.example[rows].tolist(), slots.tolist(), strict=True)
-        for key, candidate in zip(keys, outcomes.candidate[rows], strict=True):
-            self.store.put(key, candidate.x_adv)
+        for key, x_adv in zip(keys, outcomes.x_adv[rows], strict=True):
+            self.store.put(key, x_adv)
         return changed, ceilings
 
     def _keep_nearest(self, found: _Found) -> tuple[np.ndarray, np.ndarray]:

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.attacks.outcomes import Outcomes
 from jostle.engine.core import tables
 from jostle.engine.results.result import Result
-from jostle.engine.verify.verifier import Verdict
 
-_UNVERIFIED = Verdict(np.inf, False, 0, 0, 0)
 # The inputs are read this many at a time.
 _CHUNK = 256
 
@@ -24,8 +22,6 @@ def outcomes(result: Result) -> Iterator[Outcomes]:
     while chunk := list(itertools.islice(keys, _CHUNK)):
         examples, slots = np.array(chunk).T
         cells = (examples, slots if result.stochastic else np.full_like(slots, len(radii) - 1))
-        poses = [None] * len(chunk) if verdicts.pose is None else verdicts.pose[cells]
-        found = map(Candidate, result.store.take(chunk), itertools.repeat(_UNVERIFIED), poses)
         eps, distance, passes = radii[cells[1]], verdicts.distance[examples], verdicts.broken_after[cells]
         yield Outcomes.of(
             len(chunk),
@@ -36,5 +32,6 @@ def outcomes(result: Result) -> Iterator[Outcomes]:
             name=tables.objects(result.attacks)[np.maximum(verdicts.broken_by[cells], 0)],
             passes=np.where(passes >= 0, passes, result.cost.passes),
             distance=distance,
-            candidate=tables.objects(found),
+            x_adv=tables.objects(result.store.take(chunk)),
+            pose=None if verdicts.pose is None else tables.objects(verdicts.pose[cells]),
         )

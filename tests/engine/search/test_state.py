@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jostle
-from jostle.engine.attacks.outcomes import Candidate, Outcomes
+from jostle.engine.attacks.outcomes import Outcomes
 from jostle.engine.attacks.work import Run, RunTable
 from jostle.engine.core import tables
 from jostle.engine.core.array_store import ArrayStore
@@ -28,10 +28,10 @@ def state():
 
 
 def outcome(position, eps, distance):
-    found = tables.objects([Candidate(np.array([distance]), Verdict(distance, True, 1, 0, 1))])
-    return Outcomes.of(
-        1, position=position, eps=eps, name="a", had_signal=True, distance=distance, candidate=found
-    )
+    run = Outcomes.of(1, position=position, eps=eps, name="a", had_signal=True)
+    verdicts = Verdict.from_matrix(np.array([Verdict(distance, True, 1, 0, 1)]))
+    run.set_candidates(np.array([0]), [np.array([distance])], None, verdicts)
+    return run
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -84,3 +84,14 @@ def test_an_attack_cannot_write_to_the_examples_but_the_user_still_can():
     assert np.shares_memory(data.inputs.array, x)
     assert x.flags.writeable
     assert result.data.labels.flags.writeable
+
+
+def test_an_example_keeps_the_nearest_of_the_breaks_that_a_sequential_search_would_find(state):
+    # The first break cancels the second run, but not the third, which cancels the last.
+    runs = [outcome(0, 2, 1.8), outcome(1, 2, 1.2), outcome(2, 1, 0.9), outcome(3, 1, 0.1)]
+    committed, kept = state.commit(tables.join(runs)._replace(restart=np.arange(4)))
+    assert (committed.position.tolist(), kept.tolist()) == ([0, 2], [True, True])
+    assert state.distance[0] == state.nearest_break(0) == 0.9
+    assert state.broken_restart.tolist() == [[2, 0]]
+    state.adopt(tables.join(runs))
+    assert state.distance[0] == state.nearest_break(0) == 0.1
