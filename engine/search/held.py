@@ -59,7 +59,8 @@ class HeldLanes:
         part, place = np.divmod(tables.occurrence(device), size)
         lanes = np.zeros((part.max() + 1, len(layout.devices), size), np.int32)
         lanes[part, device, place] = lane
-        parts = [_gather(layout.devices)(arrays, each.ravel()) for each in lanes]
+        gather = functools.partial(_gather(layout.devices), arrays)
+        parts = [gather(jax.device_put(each.ravel(), layout.split)) for each in lanes]
         return tables.take(
             tables.join(jax.device_get(parts)), np.ravel_multi_index((part, device, place), lanes.shape)
         )
