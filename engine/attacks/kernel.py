@@ -18,12 +18,13 @@ from jax import Array
 
 from jostle.engine.core import losses
 from jostle.engine.core.losses import ClassPair
+from jostle.engine.gradients.soft_gates import Softness
 
 State = TypeVar("State")
 Knobs = TypeVar("Knobs", bound=NamedTuple)
 AnyThreat: TypeAlias = Any
 """A threat of one of the classes in `Attack.threats`. Each attack annotates the class that it needs."""
-MAX_KNOBS = 8
+MAX_KNOBS = 10
 
 
 class Task(NamedTuple):
@@ -123,6 +124,15 @@ class Kernel(abc.ABC, Generic[State]):
     def heeds_refusal(self) -> bool:
         """Whether, on a model that abstains, the logits given to `loss` also reward being accepted."""
         return True
+
+    @property
+    def has_soft_gates(self) -> bool:
+        """Whether its gradients are taken through soft gates, which `softness` then describes."""
+        return False
+
+    def softness(self, task: Task, number: Array) -> Softness:
+        """Returns how soft the gates are at query `number`."""
+        raise NotImplementedError
 
     def gradient_only(self, state: State) -> Array:
         """Whether this query is made only for its gradient, and must not be kept as a candidate."""

@@ -9,6 +9,7 @@ Departures from the paper, which uses a constant step on cross-entropy and retur
 - Every iterate is tested, and the best one is kept.
 - By default the step size follows a cosine schedule, and the loss changes from restart to restart.
 - A run may begin with a few steps of output-diversified initialisation, which `odi.py` describes.
+- With `soft_gates`, the gradient is that of `gradients/soft_gates.py`, and becomes the true one by the end.
 """
 
 import dataclasses
@@ -34,6 +35,7 @@ from jostle.engine.core.errors import (
     require_positive,
 )
 from jostle.engine.core.losses import ALL, LOSSES, loss_by_number
+from jostle.engine.gradients.soft_gates import Softness
 from jostle.engine.threats import Ball
 
 if TYPE_CHECKING:
@@ -41,6 +43,11 @@ if TYPE_CHECKING:
 
 UserLoss = Callable[[Array, Any, Array], Array]
 STEP_RULES = ("steepest", "sign", "normalised")
+# Soft gates narrow as this power of the share of the run that is left. A high power spends some steps at
+# every order of magnitude, so that the first width matters little.
+_ANNEALING_POWER = 4
+# The first activation starts this many times wider than the last, which did best across the models tried.
+_TAPER = 3.0
 
 
 def pgd_step(threat: Ball, x: Array, x_adv: Array, gradient: Array, size: Array, eps: Array) -> Array:
@@ -70,6 +77,9 @@ class Knobs(NamedTuple):
         random_start: Whether to start at a random point instead of `Task.start`.
         odi_steps: How many of the first steps are those of output-diversified initialisation.
         tempered: Whether to scale the logits to a typical size for cross-entropy.
+        first_width: `Softness.first` at the first query, if the kernel has soft gates.
+        last_width: The same for `Softness.last`.
+        jitter: `Softness.jitter`.
     """
 
     loss: Any
@@ -79,6 +89,9 @@ class Knobs(NamedTuple):
     random_start: Any = True
     odi_steps: Any = 0
     tempered: Any = False
+    first_width: Any = 0.0
+    last_width: Any = 0.0
+    jitter: Any = 0.0
 
 
 class PGDState(NamedTuple):
@@ -97,11 +110,22 @@ class PGDKernel(Kernel[PGDState]):
         user_loss: The `loss` of `PGD`, if that is a function.
         step_rule: That of `PGD`.
         losses: The values of `Knobs.loss` that its runs may have.
+        soft: Whether it has soft gates.
     """
 
     user_loss: UserLoss | None = None
     step_rule: Any = "steepest"
     losses: tuple[int, ...] = ALL
+    soft: bool = False
+
+    @property
+    def has_soft_gates(self) -> bool:
+        return self.soft
+
+    def softness(self, task: Task, number: Array) -> Softness:
+        knobs = task.unpack(Knobs)
+        left = (1 - number / jnp.maximum(task.queries - 1, 1)) ** _ANNEALING_POWER
+        return Softness(left * knobs.first_width, left * knobs.last_width, knobs.jitter)
 
     @property
     def heeds_refusal(self) -> bool:
@@ -162,6 +186,9 @@ class PGD(RestartAttack):
         odi_steps: Steps of output-diversified initialisation before each run.
         frontier: With several epsilons, make the restarts after the first only at each example's largest
             unbroken epsilon. An example that survives there counts as surviving the smaller ones too.
+        soft_gates: If above 0, the backward pass uses each activation's average slope over an interval, which
+            shrinks to nothing during a restart. This is its first half-width, as a multiple of how far a
+            perturbation typically moves the activation's input. Values from 2 to 20 work well.
     """
 
     steps: int = 40
@@ -175,6 +202,7 @@ class PGD(RestartAttack):
     random_start: bool = True
     odi_steps: int = 0
     frontier: bool = False
+    soft_gates: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,6 +212,8 @@ class PGD(RestartAttack):
         for name in ("step_size", "step_fraction"):
             if getattr(self, name) is not None:
                 require_positive(name, getattr(self, name))
+        if self.soft_gates != 0:
+            require_positive("soft_gates", self.soft_gates)
         if self.schedule is not None:
             require_choice("schedule", self.schedule, ("constant", "cosine"))
         if not callable(self.loss):
@@ -192,11 +222,18 @@ class PGD(RestartAttack):
             require_choice("step_rule, unless an optax transformation,", self.step_rule, STEP_RULES)
 
     def kernel(self, threat: Ball) -> PGDKernel:
+        kernel = PGDKernel(
+            self.loss if callable(self.loss) else None, self.step_rule, soft=self.soft_gates > 0
+        )
         # The runs of a user's subclass may choose any loss.
         if callable(self.loss) or not self.built_in:
-            return PGDKernel(self.loss if callable(self.loss) else None, self.step_rule)
+            return kernel
         names = ("margin", "probability_margin") if self.loss == "mixed" else (self.loss,)
-        return PGDKernel(None, self.step_rule, tuple(map(LOSSES.index, names)))
+        return dataclasses.replace(kernel, losses=tuple(map(LOSSES.index, names)))
+
+    def describe(self) -> dict[str, Any]:
+        # Saved results list `soft_gates` only where it was set, and must match to be resumed.
+        return {name: value for name, value in super().describe().items() if name != "soft_gates" or value}
 
     def rounds(self, search: SearchView, threat: Ball) -> Rounds:
         if not self.frontier:
@@ -242,7 +279,8 @@ class PGD(RestartAttack):
         step = self.with_explicit_step()
         loss = LOSSES.index(self.loss) if self.loss in LOSSES else -1
         size, fraction = step.step_size or 0.0, step.step_fraction or 0.0
-        return Knobs(loss, size, fraction, step.schedule == "cosine", self.random_start, self.odi_steps)
+        knobs = Knobs(loss, size, fraction, step.schedule == "cosine", self.random_start, self.odi_steps)
+        return knobs._replace(first_width=self.soft_gates, last_width=self.soft_gates / _TAPER)
 
 
 def _call_user_loss(loss: UserLoss, logits: Array, aux: Any, y: Array) -> Array:

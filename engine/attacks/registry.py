@@ -32,6 +32,7 @@ ATTACKS: dict[str, Callable[..., Attack]] = {
     "autoattack-plus": lambda: AutoAttack("plus"),
     "autoattack-rand": lambda: AutoAttack("rand"),
     "pgd": PGD,
+    "soft-pgd": functools.partial(PGD, soft_gates=10.0),
     "plain": PlainPGD,
     "fgsm": FGSM,
     "multitargeted": MultiTargeted,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,8 @@ from jostle.engine.core.outputs import Outputs, as_outputs, as_refusal
 
 T = TypeVar("T")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+# A model that computes more values than this for one example cannot store them all for a backward pass.
+_MOST_VALUES = 2**30
 
 
 class Resizing(NamedTuple):
@@ -44,6 +47,16 @@ class Trace:
 
     program: ClosedJaxpr
     outputs: Outputs
+
+    @functools.cached_property
+    def flat(self) -> ClosedJaxpr:
+        """The program with no nested `jit`, and with no `jax.checkpoint` unless it is too large for that."""
+        values = (
+            sum(jaxprs.result_sizes(self.program.jaxpr)) / jaxprs.avals(self.program.jaxpr.invars)[0].shape[0]
+        )
+        return jaxprs.flatten(
+            self.program, jaxprs.without_checkpoints if values < _MOST_VALUES else jaxprs.bind
+        )
 
     def unflatten(self, leaves: Sequence[Any]) -> Outputs:
         """Arranges the results of `program` as `Outputs`."""

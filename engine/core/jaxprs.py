@@ -76,6 +76,13 @@ def flatten(program: ClosedJaxpr, rule: Rule = bind) -> ClosedJaxpr:
     return retrace(program, lambda *arguments: run(program, arguments, rule))
 
 
+def without_checkpoints(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
+    """The rule that computes what `jax.checkpoint` wraps in its place."""
+    if equation.primitive is not primitives.remat_p:
+        return bind(equation, arguments)
+    return run(ClosedJaxpr(equation.params["jaxpr"], ()), arguments, without_checkpoints)
+
+
 def bind_bodies(
     equation: JaxprEqn, arguments: Sequence[Any], change: Callable[[ClosedJaxpr], ClosedJaxpr]
 ) -> list[Any]:

@@ -1,10 +1,10 @@
 """Turns a traced model into a faster one with the same values, for attacks to run.
 
 Whatever depends on the weights alone is computed once, and per-channel scales are folded into convolutions.
-On a CPU, convolutions and max pooling are replaced by equivalents with faster input gradients, and on
-a GPU so are convolutions with few channels. The rewrites work on the traced program, so they apply to any JAX
-model. Operations inside control flow or custom
-derivative rules are left as they are, except that large loops are rematerialised.
+On a CPU, convolutions and max pooling are replaced by equivalents with faster input gradients, and on a GPU
+so are convolutions with few channels. The rewrites work on the traced program, so they apply to any JAX
+model. Operations inside control flow or custom derivative rules are left as they are, except that large loops
+are rematerialised.
 """
 
 import dataclasses
@@ -27,8 +27,6 @@ from jostle.engine.optimise.cpu import convolution, pooling, winograd
 
 # A loop that would store more values than this for the backward pass recomputes them instead.
 _LOOP_VALUES = 2**25
-# The values that one example may compute, in a model whose checkpoints are removed.
-_EXAMPLE_VALUES = 2**30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,14 +34,18 @@ class Frozen:
     """A model with fixed weights, prepared for one batch size.
 
     Attributes:
-        apply: `apply(weights, x, key_data)` gives the outputs of a batch.
+        apply: `apply(weights, x, key_data)` gives the outputs of a batch. A fourth argument, `wrap(rule,
+            values)`, may change the rule that computes each equation, given the variables' values so far.
         weights: The arrays that `apply` reads, on the device.
         compiler_options: XLA options that suit this model.
+        program: The program before it was rewritten, whose activations are all still there; or None if
+            `apply` ignores `wrap`.
     """
 
-    apply: Callable[[list[Any], Array, Array], Outputs]
+    apply: Callable[..., Outputs]
     weights: list[Any]
     compiler_options: dict[str, Any]
+    program: ClosedJaxpr | None = None
 
     def forward(self, x: np.ndarray, key_data: np.ndarray) -> np.ndarray:
         """Returns the logits of one batch. Each call compiles again, so this is only for checks."""
@@ -58,7 +60,7 @@ def as_given(trace: Trace) -> Frozen:
     It runs on JAX's own evaluator, so that it shares no code with the rewrites.
     """
 
-    def apply(weights: list[Any], x: Array, key_data: Array) -> Outputs:
+    def apply(weights: list[Any], x: Array, key_data: Array, wrap: None = None) -> Outputs:
         return trace.unflatten(jax_compat.eval_jaxpr(trace.program.jaxpr, weights, x, key_data))
 
     return Frozen(apply, jax.device_put(list(trace.program.consts)), {})
@@ -70,33 +72,17 @@ def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
     With `bfloat16`, all convolutions and matrix products but the first and the last run in that type, and so
     do the sums of residual blocks.
     """
-    # A model that is too large to store its values for a backward pass keeps its checkpoints.
-    is_small = (
-        sum(jaxprs.result_sizes(trace.program.jaxpr)) < _EXAMPLE_VALUES * trace.program.in_avals[0].shape[0]
-    )
-    flat = jaxprs.flatten(trace.program, _without_checkpoints if bfloat16 and is_small else jaxprs.bind)
+    flat = trace.flat
     known, equations = _fold_constants(flat)
     equations = folding.fold_scales(equations, flat.jaxpr.outvars, known)
     winograd_layers = winograd.choose_layers(equations) if platform == "cpu" else []
     outer = _outer_matmuls(equations)
+    rounded = _fit_for_bfloat16(equations, outer, known) if bfloat16 else set()
     rules: dict[JaxprEqn, Rule] = {}
-    past_first_layer = False
     for equation in equations:
-        by_winograd, in_bfloat16 = equation in winograd_layers, bfloat16 and equation not in outer
-        if equation in outer:
-            # A GPU's matrix units round less in TF32, and are many times faster than its other arithmetic.
-            is_rounded = (
-                platform == "gpu"
-                and equation.primitive is lax.conv_general_dilated_p
-                and _is_reduced(equation)
-            )
-            precision = lax.Precision.HIGH if is_rounded else lax.Precision.HIGHEST
-            equation = equation.replace(params={**equation.params, "precision": (precision,) * 2})
-        elif bfloat16 and equation.primitive is lax.add_p:
-            in_bfloat16 = past_first_layer and _is_residual_sum(equation, known)
-        past_first_layer |= equation.primitive is lax.conv_general_dilated_p and in_bfloat16
-        equation, rule = _rewrite(equation, known, platform, in_bfloat16, by_winograd)
-        rules[equation] = rule
+        precise = _at_full_precision(equation, platform) if equation in outer else equation
+        faster, rule = _rewrite(precise, known, platform, equation in rounded, equation in winograd_layers)
+        rules[faster] = rule
     read = dict.fromkeys(_variables_read(rules, flat.jaxpr.outvars))
     weight_names = [name for name in read if name in known]
     inputs, outputs = [*weight_names, *flat.jaxpr.invars], flat.jaxpr.outvars
@@ -104,23 +90,37 @@ def freeze(trace: Trace, *, platform: str, bfloat16: bool = False) -> Frozen:
     def rewritten(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
         return rules[equation](equation, arguments)
 
-    def apply(weights: list[Any], x: Array, key_data: Array) -> Outputs:
+    def apply(weights: list[Any], x: Array, key_data: Array, wrap: Any = None) -> Outputs:
         values = dict(zip(inputs, [*weights, x, key_data], strict=True))
-        return trace.unflatten(jaxprs.run_equations(rules, values, outputs, rewritten))
+        rule = wrap(rewritten, values) if wrap else rewritten
+        return trace.unflatten(jaxprs.run_equations(rules, values, outputs, rule))
 
     weights = [jax.device_put(known.pop(name)) for name in weight_names]
-    return Frozen(apply, weights, winograd.compiler_options(winograd_layers))
+    return Frozen(apply, weights, winograd.compiler_options(winograd_layers), flat)
 
 
-def _without_checkpoints(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
-    """Computes what `jax.checkpoint` wraps in its place, so that the layers inside can be rewritten."""
-    if equation.primitive.name != "remat2":
-        return jaxprs.bind(equation, arguments)
-    return jaxprs.run(ClosedJaxpr(equation.params["jaxpr"], ()), arguments, _without_checkpoints)
+def _at_full_precision(equation: JaxprEqn, platform: str) -> JaxprEqn:
+    """Returns a first or last layer at the highest precision that is not many times slower than the rest."""
+    is_reduced = lax.Precision.HIGHEST not in jax.tree.leaves(equation.params["precision"])
+    # A GPU's matrix units round little in TF32, and are many times faster than its other arithmetic.
+    in_tf32 = is_reduced and platform == "gpu" and equation.primitive is lax.conv_general_dilated_p
+    precision = lax.Precision.HIGH if in_tf32 else lax.Precision.HIGHEST
+    precise: JaxprEqn = equation.replace(params={**equation.params, "precision": (precision,) * 2})
+    return precise
 
 
-def _is_reduced(equation: JaxprEqn) -> bool:
-    return lax.Precision.HIGHEST not in jax.tree.leaves(equation.params["precision"])
+def _fit_for_bfloat16(
+    equations: list[JaxprEqn], outer: set[JaxprEqn], known: dict[Any, Any]
+) -> set[JaxprEqn]:
+    """Returns the inner layers, and the residual sums that come after an inner convolution."""
+    fit, past_first_layer = set(), False
+    for equation in equations:
+        if equation.primitive in jaxprs.MATMULS and equation not in outer:
+            fit.add(equation)
+            past_first_layer |= equation.primitive is lax.conv_general_dilated_p
+        elif equation.primitive is lax.add_p and past_first_layer and _is_residual_sum(equation, known):
+            fit.add(equation)
+    return fit
 
 
 def _is_residual_sum(equation: JaxprEqn, known: dict[Any, Any]) -> bool:

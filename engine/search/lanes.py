@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
 
 from jostle.engine.attacks.kernel import AnyThreat, Kernel, Reply, Task, tree_where
 from jostle.engine.core import losses
 from jostle.engine.core.outputs import Outputs
 from jostle.engine.core.random import kernel_key
+from jostle.engine.gradients import soft_gates
 from jostle.engine.search.oracle import Answer, Oracle, repair
 from jostle.engine.threats import Threat
 
@@ -74,6 +76,7 @@ class Controls(NamedTuple):
         offer_all: Whether every run has a candidate for the verifier, as on a stochastic model.
         patience: Return once lanes have waited for the host for this many queries in all.
         refusal_unit: The typical size of the model's score for refusing an input.
+        units: The `Units` of the model's activations, if the kernel has soft gates.
     """
 
     draws: Any
@@ -82,6 +85,7 @@ class Controls(NamedTuple):
     offer_all: Any
     patience: Any
     refusal_unit: Any
+    units: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +130,15 @@ class Stepper:
         def near(keys: Array) -> Any:
             return jax.vmap(threat.sample)(keys, x, oracle.source.smoothing_radius * tasks.eps)
 
-        answer = oracle.ask(weights, x, model_keys, controls.draws, score, self.kernel.uses_gradient, near)
+        def soften(program: ClosedJaxpr) -> Any:
+            softness, seeds = (
+                jax.vmap(self.kernel.softness)(tasks, index),
+                jax.random.key_data(run_keys)[:, 0],
+            )
+            return soft_gates.soften(program, controls.units, softness, tasks.eps, seeds.astype(jnp.int32))
+
+        request = (score, self.kernel.uses_gradient, near, soften if controls.units else None)
+        answer = oracle.ask(weights, x, model_keys, controls.draws, *request)
         slope = jnp.zeros_like(tasks.eps)
         if answer.gradient is None:
             gradient, bad = jnp.zeros_like(tasks.x), jnp.zeros_like(index)

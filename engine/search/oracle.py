@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
 
 from jostle.engine.core.errors import InputError, first_line
 from jostle.engine.core.outputs import Outputs
@@ -52,18 +53,26 @@ class Oracle:
         score: Score,
         with_gradient: bool,
         near: Callable[[Array], Array],
+        soften: Callable[[ClosedJaxpr], Any] | None = None,
     ) -> Answer:
-        """Scores the batch `x`. For smoothed gradients, `near(keys)` draws a batch of points around it."""
+        """Scores the batch `x`. For smoothed gradients, `near(keys)` draws a batch of points around it.
+
+        For soft gates, `soften(program)` gives the `wrap` of the model that the gradient comes from.
+        """
+        program = (self.gradient_model or self.model).program
+        wrap = soften(program) if soften and program else None
         source, gradient_model = self.source, self.gradient_model if with_gradient else None
         own_gradient = with_gradient and gradient_model is None
-        own = functools.partial(_once, self.model, weights[0], score, own_gradient, x)
+        own = functools.partial(
+            _once, self.model, weights[0], score, own_gradient, wrap if own_gradient else None, x
+        )
         answer = _mean(own, keys, draws if source.model.stochastic else None)
         if gradient_model is None or source.gradient_model is None:
             return answer
 
         def other_gradient(keys: Array) -> Answer:
             point = near(_fold_in(keys, 0)) if source.smoothing_radius else x
-            return _once(gradient_model, weights[1], score, True, point, keys)
+            return _once(gradient_model, weights[1], score, True, wrap, point, keys)
 
         random = source.smoothing_radius or source.gradient_model.stochastic
         return answer._replace(gradient=_mean(other_gradient, keys, draws if random else None).gradient)
@@ -87,10 +96,10 @@ def _mean(ask: Callable[[Array], Answer], keys: Array, draws: Array | None) -> A
 
 
 def _once(
-    model: Frozen, weights: list[Any], score: Score, with_gradient: bool, x: Array, keys: Array
+    model: Frozen, weights: list[Any], score: Score, with_gradient: bool, wrap: Any, x: Array, keys: Array
 ) -> Answer:
     def total(x: Array) -> tuple[Array, Answer]:
-        outputs = model.apply(weights, x, jax.random.key_data(keys))
+        outputs = model.apply(weights, x, jax.random.key_data(keys), wrap)
         logits, losses = score(outputs)
         return jnp.sum(losses), Answer(logits, losses, None)
 

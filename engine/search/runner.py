@@ -16,7 +16,9 @@ from jostle.engine.attacks.work import Round
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.errors import InputError
 from jostle.engine.core.findings import Finding
+from jostle.engine.gradients import soft_gates
 from jostle.engine.gradients.sources import GradientSource
+from jostle.engine.optimise import compiling
 from jostle.engine.optimise.freeze import Frozen, as_given
 from jostle.engine.optimise.precision import PRECISIONS, frozen_at
 from jostle.engine.search.block import Ledger
@@ -94,6 +96,7 @@ class Runner:
         self._masks = state.classes <= _FEW_CLASSES or bool(np.any(state.clean_logits < MASKED))
         self._inputs: ResidentInputs | None = None
         self._workers: dict[tuple[Kernel[Any], GradientSource, str, Layout], list[Worker]] = {}
+        self._measured: dict[Classifier, list[soft_gates.Units]] = {}
         self._sizes = PoolSizes(layout)
         # An accelerator serves its workers in turn, so it is busy whenever any of them is on a trip.
         self._stepping = Stopwatch(layout.workers if layout.platform == "cpu" else 1)
@@ -193,12 +196,13 @@ class Runner:
         weights = owner.cached(
             ("weights", layout.devices, oracle), lambda: jax.device_put(oracle.weights, layout.replicated)
         )
+        units = self._units(other or source.model) if work.kernel.has_soft_gates else None
         self.spent.compile_seconds += time.perf_counter() - started
 
         self._inputs = self._inputs or ResidentInputs(state.data.inputs, layout, self._capacity)
         rows = self._inputs.place(block, dealer.pairs())
         table = task_table(block, rows, self._threat, state, layout.capacity)
-        controls = self._controls(work, precision, layout.per_device)
+        controls = self._controls(work, precision, layout.per_device)._replace(units=units)
         threat, controls, table = jax.device_put((self._threat, controls, table), layout.replicated)
         arguments = Arguments(weights, threat, controls, self._inputs.array, table)
 
@@ -226,6 +230,17 @@ class Runner:
             patience=np.int32(max(lanes // 4, 1) if self.layout.platform == "cpu" else 2 * lanes),
             refusal_unit=np.float32(self._state.gradients.refusal_unit),
         )
+
+    def _units(self, model: Classifier) -> list[soft_gates.Units]:
+        """Returns what soft gates need to know of a model. It is measured once, at the middle epsilon."""
+        if model not in self._measured:
+            radii = [eps for eps in self._state.eps if eps > 0]
+            eps, options = radii[len(radii) // 2], compiling.options(self.layout.platform, once=True)
+            pairs = soft_gates.nearby_pairs(self._threat, self._state.data.inputs, eps)
+            units = soft_gates.measure_units(model, pairs, eps, options)
+            self._measured[model] = jax.device_put(units, self.layout.replicated)
+            self.spent.forwards += 2 * len(pairs) if units else 0
+        return self._measured[model]
 
     def _frozen(self, model: Classifier, layout: Layout, precision: str) -> Frozen:
         """Returns the model rewritten for speed if that gives the model's own logits, or else as it is."""

@@ -245,10 +245,8 @@ class SearchState:
         Returns:
             Whether each run changed the state, and its example's ceiling after it.
         """
-        found, compare = (
-            self._found(outcomes),
-            self._keep_likeliest if self.stochastic else self._keep_nearest,
-        )
+        found = self._found(outcomes)
+        compare = self._keep_likeliest if self.stochastic else self._keep_nearest
         changed, ceilings = np.zeros(outcomes.size, bool), np.zeros(outcomes.size)
         stored = np.zeros((outcomes.size, len(self.eps) if self.stochastic else 1), bool)
         # Examples do not affect each other, so each turn takes the next run of every one.
@@ -269,11 +267,8 @@ class SearchState:
         Returns:
             For each, the slots of the store that its input belongs in, and whether it changed the state.
         """
-        distance, nearest, ceiling = (
-            found.distance,
-            self._distance[found.example],
-            self._ceiling[found.example],
-        )
+        distance = found.distance
+        nearest, ceiling = self._distance[found.example], self._ceiling[found.example]
         # A clear break replaces one that holds only by rounding, if it serves the same epsilons.
         firmer = found.clear & (distance <= found.eps) & (found.eps < ceiling)
         serves_same = np.searchsorted(self.eps, distance) <= np.searchsorted(self.eps, nearest)

@@ -86,8 +86,8 @@ class Worker:
     def begin(self, arguments: Arguments, dealer: Dealer, judge: Judge, reports_often: bool) -> None:
         """Takes on a block.
 
-        The `Totals` of the runs that found nothing are fetched after every trip if it
-        `reports_often`, and otherwise only with a candidate or at the end.
+        The `Totals` of the runs that found nothing are fetched after every trip if it `reports_often`, and
+        otherwise only with a candidate or at the end.
         """
         self._arguments = arguments
         self._dealer = dealer

@@ -32,6 +32,9 @@ _PARAMETERS = [
          "ascent in the threat's norm, the sign of the gradient, or the normalised gradient."),
     Flag("tuning", "random_start", bool, None, "Start from a random perturbation. With --norandom_start, "
          "the attack starts from the clean input."),
+    Flag("tuning", "soft_gates", float, None, "Use each activation's average slope over an interval in the "
+         "backward pass. The value, such as 10, is the interval's first half-width, as a multiple of how far "
+         "a perturbation typically moves the activation's input."),
     Flag("tuning", "positions", int, None, "How many of the most promising positions patch-pgd refines."),
     Flag("tuning", "frontier", bool, None, "With several radii, save time by running the restarts after the "
          "first only at the largest radius that each example has survived so far."),

@@ -5,8 +5,11 @@ that they share a compiled program and finish together.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from jostle.engine.attacks import noisy_pgd, pgd, square
 from jostle.engine.attacks.apgd_l1 import ShrinkingL1APGDKernel
@@ -17,7 +20,10 @@ from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.threats import Ball
 
 _CROSS_ENTROPY, _MARGIN, _PROBABILITY = map(LOSSES.index, ("cross_entropy", "margin", "probability_margin"))
-_PGD, _NOISY = pgd.PGDKernel(losses=(_CROSS_ENTROPY, _MARGIN, _PROBABILITY)), noisy_pgd.NoisyPGDKernel()
+_PGD = pgd.PGDKernel(losses=(_CROSS_ENTROPY, _MARGIN, _PROBABILITY), soft=True)
+_NOISY = noisy_pgd.NoisyPGDKernel()
+# Multiples of these numbers, modulo 1, fill a cube evenly (the R3 sequence of Roberts, 2018).
+_STRIDES = 1.2207440846 ** -np.arange(1, 4)
 Family = tuple[Kernel[Any], GradientSource | None, int]
 """What the arms of one round share: the kernel, the source of gradients and the number of queries."""
 
@@ -67,7 +73,8 @@ class Arm:
         return dataclasses.replace(self, name=name, source=source)
 
 
-_TO_MARGIN, _TO_PROBABILITY = pgd.Knobs(_MARGIN), pgd.Knobs(_PROBABILITY)
+_TO_MARGIN = pgd.Knobs(_MARGIN, first_width=config.OPENING_WIDTHS[0], last_width=config.OPENING_WIDTHS[1])
+_TO_PROBABILITY = _TO_MARGIN._replace(loss=_PROBABILITY)
 OPENING = Arm("opening PGD", _PGD, config.OPENING_QUERIES, [_TO_PROBABILITY], brief=True)
 # The probe ranks the wrong classes, with two steps towards each.
 PROBE = Arm("rival probe", _PGD, config.PROBE_QUERIES, [_TO_MARGIN._replace(random_start=False)], brief=True)
@@ -82,16 +89,33 @@ REVERSED = Arm("reversed PGD", _PGD, config.OPENING_QUERIES, _BACKWARDS, brief=T
 TRIAL = Arm("trial PGD", _PGD, config.SHORT_QUERIES, [_TO_PROBABILITY])
 
 
-def gradient_arms(threat: Ball, source: GradientSource) -> list[Arm]:
+def gradient_arms(threat: Ball, source: GradientSource, has_activations: bool) -> list[Arm]:
     """Returns the arms that compete for passes after the opening, with gradients from one source."""
-    warm = [pgd.Knobs(_MARGIN, step_fraction=step, random_start=False) for step in config.WARM_STEPS]
+    shares = (config.MAIN_SHARE, config.SECOND_SHARE)
+    soft_share, noisy_share = shares if has_activations else shares[::-1]
     odi = _TO_MARGIN._replace(odi_steps=config.ODI_STEPS)
-    untargeted = [pgd.Knobs(_CROSS_ENTROPY, tempered=True), odi._replace(loss=_PROBABILITY)]
+    untargeted = [_TO_MARGIN._replace(loss=_CROSS_ENTROPY, tempered=True), odi._replace(loss=_PROBABILITY)]
+    noisy = config.LINF_NOISY_RUNS if threat.separable else config.OTHER_NOISY_RUNS
+    fresh_noisy = [noisy_pgd.Knobs(*each) for each in noisy]
+    warm_noisy = [noisy_pgd.Knobs(*each)._replace(random_start=False) for each in config.WARM_NOISY_RUNS]
+
+    def soft(name: str, runs: config.SoftRuns, warm: bool = False, min_share: float = 0.0) -> Arm:
+        knobs = _spread(runs, config.L1_STEP_SHARE if threat.sparse else 1, random_start=not warm)
+        ranks = (0,) if warm else config.SHORT_RANKS
+        return Arm(name, _PGD, config.SHORT_QUERIES, knobs, ranks, warm, min_share=min_share)
+
     arms = [
-        Arm("warm PGD", _PGD, config.SHORT_QUERIES, warm, warm=True),
+        soft("soft PGD", config.SOFT, min_share=soft_share),
+        soft("wide soft PGD", config.WIDE),
+        soft("warm soft PGD", config.WARM_SOFT, warm=True),
+        soft("warm wide soft PGD", config.WARM_WIDE, warm=True),
+        soft("warm PGD", config.WARM_FINE, warm=True),
         Arm("ODI", _PGD, config.SHORT_QUERIES, [odi], config.SHORT_RANKS),
         Arm("untargeted PGD", _PGD, config.SHORT_QUERIES, untargeted),
-        *_noisy_arms(threat),
+        Arm(
+            "noisy PGD", _NOISY, config.NOISY_QUERIES, fresh_noisy, config.NOISY_RANKS, min_share=noisy_share
+        ),
+        Arm("warm noisy PGD", _NOISY, config.NOISY_QUERIES, warm_noisy, warm=True),
     ]
     if threat.sparse:
         kernel = ShrinkingL1APGDKernel((_MARGIN,))
@@ -99,28 +123,16 @@ def gradient_arms(threat: Ball, source: GradientSource) -> list[Arm]:
     return [arm.through(source) for arm in arms]
 
 
-def _noisy_arms(threat: Ball) -> list[Arm]:
-    knobs, momentum = noisy_pgd.Knobs, config.SLOW_MOMENTUM
-    noises = config.LINF_NOISES if threat.separable else config.OTHER_NOISES
-    step = config.LINF_STEP if threat.separable else config.OTHER_STEP
-    fresh = [knobs(noise, step) for noise in noises]
-    warm = [knobs(noise, step * config.WARM_STEP_SHARE, random_start=False) for noise in config.WARM_NOISES]
-    slow = [knobs(*each, momentum) for each in config.SLOW_RUNS]
-    # Under Linf, long runs alternate between high momentum and the settings of the shorter runs.
-    long = [slow[0], fresh[0], slow[1], fresh[2], slow[2]] if threat.separable else fresh
-    short, short_share, long_share = fresh, 0.0, config.LONG_SHARE
-    if not (threat.separable or threat.sparse):
-        short = [knobs(*each) for each in config.L2_RUNS]
-        short_share = long_share = config.SHARES_UNDER_L2
-    arms = [
-        Arm("noisy PGD", _NOISY, config.NOISY_QUERIES, short, config.NOISY_RANKS, min_share=short_share),
-        Arm("warm noisy PGD", _NOISY, config.NOISY_QUERIES, warm, warm=True),
-        Arm("long noisy PGD", _NOISY, config.LONG_QUERIES, long, config.LONG_RANKS, min_share=long_share),
+@functools.cache
+def _spread(runs: config.SoftRuns, step_share: float, random_start: bool) -> list[pgd.Knobs]:
+    """Returns settings that cover the ranges evenly on a log scale, starting in the middle of each."""
+    low, high = np.transpose([runs.widths, runs.tapers, runs.steps])
+    places = (0.5 + np.outer(np.arange(config.SOFT_SETTINGS), _STRIDES)) % 1
+    start = pgd.Knobs(_MARGIN, random_start=random_start, jitter=runs.jitter)
+    return [
+        start._replace(step_fraction=step * step_share, first_width=width, last_width=width / taper)
+        for width, taper, step in (low * (high / low) ** places).tolist()
     ]
-    if threat.separable:
-        warm_long = [knobs(*each, momentum, random_start=False) for each in config.SLOW_WARM_RUNS]
-        arms.append(Arm("warm long noisy PGD", _NOISY, config.LONG_QUERIES, warm_long, warm=True))
-    return arms
 
 
 def square_arms() -> list[Arm]:

@@ -1,7 +1,26 @@
 """The constants of the default attack, each with its reason. `docs/auto.md` describes the method.
 
-Those of the stopping rule and of the noisy runs were chosen on the cases in `docs/benchmarks.md`.
+Those of the stopping rule and of the soft and noisy runs were chosen on the cases in `docs/benchmarks.md`.
 """
+
+from typing import NamedTuple
+
+
+class SoftRuns(NamedTuple):
+    """The ranges of the settings of one kind of PGD with soft gates.
+
+    Attributes:
+        widths: Of the gates at the first activation, when the run starts.
+        tapers: How many times narrower those at the last activation are.
+        steps: The first step, in epsilons.
+        jitter: `Softness.jitter`.
+    """
+
+    widths: tuple[float, float]
+    tapers: tuple[float, float]
+    steps: tuple[float, float]
+    jitter: float = 0.0
+
 
 # Limits on the user's settings.
 
@@ -21,7 +40,7 @@ FROM_BREAK_NOISE, FROM_BREAK_STEP = 0.2, 0.3
 """Such a run has little noise and small steps, so that it stays near that break."""
 FOLLOW_UP_RANKS = (1, 2)
 """The opening ends with runs towards the two wrong classes that have come closest, to keep it cheap."""
-SHORT_QUERIES, NOISY_QUERIES, LONG_QUERIES, SQUARE_QUERIES = 41, 81, 301, 401
+SHORT_QUERIES, NOISY_QUERIES, SQUARE_QUERIES = 41, 161, 401
 """There are few lengths, since the runs of a round must be equally long for its lanes to finish together."""
 L1_APGD_QUERIES = 101
 """This is the length that AutoAttack uses."""
@@ -29,27 +48,32 @@ L1_APGD_QUERIES = 101
 # Repeated runs on an example cycle through these settings, since the best ones differ by example. A warm run
 # starts from the example's best input so far.
 
-WARM_STEPS = (1, 2, 0.3)
-"""The first step of warm PGD, in epsilons. Large steps leave a local maximum, and small ones settle in it."""
 ODI_STEPS = 3
 """A few steps are enough to spread restarts over the model's outputs, and they come out of the run's own."""
-LINF_NOISES, LINF_STEP = (2.5, 1, 1.7, 0.6, 1.7), 2.0
-"""The noise, in lengths of the perturbation, and the first step of noisy PGD under Linf. The noise must reach
-past the region around the data that Linf adversarial training leaves flat."""
-OTHER_NOISES, OTHER_STEP = (3, 5, 2, 1, 3), 0.5
+OPENING_WIDTHS = (10, 3)
+"""The first widths of the soft gates at the first and the last activation, in runs that do not vary them."""
+SOFT_SETTINGS = 32
+"""Each kind of soft run cycles through this many settings, which are spread evenly over its ranges."""
+SOFT = SoftRuns(widths=(3, 20), tapers=(1, 30), steps=(0.7, 2))
+"""The best width differs tenfold between models, and MNIST networks do best if their first layer's is
+widest."""
+WIDE = SoftRuns(widths=(20, 300), tapers=(1, 30), steps=(1, 2))
+"""Under a threat that a model was not trained for, the units that matter are far from their thresholds."""
+WARM_SOFT = SoftRuns(widths=(0.2, 6), tapers=(1, 30), steps=(0.1, 1), jitter=1.0)
+"""Narrower gates keep most of what the start had gained, and the jitter leads to a neighbouring maximum."""
+WARM_WIDE = SoftRuns(widths=(5, 100), tapers=(3, 100), steps=(0.3, 2), jitter=0.5)
+"""The same for the models that need wide gates."""
+WARM_FINE = SoftRuns(widths=(0.02, 0.4), tapers=(0.5, 5), steps=(0.01, 0.2), jitter=0.5)
+"""Small steps on nearly the true gradient close gaps of a thousandth of a logit."""
+L1_STEP_SHARE = 0.2
+"""Under L1 a step moves many features by its full size, so soft runs take this share of their steps."""
+LINF_NOISY_RUNS = ((1.2, 0.8, 0.8), (2.5, 2), (1.2, 0.3, 0.8), (1.7, 2), (0.7, 0.8, 0.8), (1, 2))
+"""The noise, in lengths of the perturbation, the first step and (if not the default) the momentum of noisy
+PGD under Linf. The noise must reach past the region around the data that adversarial training leaves flat."""
+OTHER_NOISY_RUNS = ((3, 0.5), (10, 2, 0), (5, 0.5), (1, 0.5), (10, 1), (2, 0.5), (20, 1, 0), (5, 2))
 """Under L2 and L1 the same length is spread over more features, so it takes more noise."""
-L2_RUNS = ((10, 2, 0), (3, 0.5), (5, 2), (1, 0.5), (10, 1), (20, 1, 0), (2, 0.5))
-"""The noise, first step and (if not the default) momentum of the shorter noisy runs under L2. Runs converge
-fast there, and only strong noise with large steps reaches a maximum that the others miss."""
-WARM_NOISES, WARM_STEP_SHARE = (0.7, 0.2, 1.5), 1 / 4
+WARM_NOISY_RUNS = ((1.2, 0.5, 0.8), (0.7, 0.125), (0.3, 0.3, 0.8), (1.5, 0.5), (0.7, 0.2, 0.8))
 """A warm run needs less noise and smaller steps, or it would lose what its start had gained."""
-SLOW_MOMENTUM = 0.8
-"""A long run has the time to average its gradients over more draws of the noise."""
-SLOW_RUNS = ((1.2, 0.8), (1.2, 0.3), (0.7, 0.8))
-"""The noise and first step of the long Linf runs that have that momentum."""
-SLOW_WARM_RUNS = ((1.2, 0.5), (0.7, 0.8), (0.3, 0.3), (2.5, 0.5), (0.7, 0.2))
-"""The same for long warm runs, which are used only under Linf since they gained nothing under L2. Those with
-little noise turn near misses into breaks."""
 SQUARE_WINDOWS = ((0.1, 3), (0.01, 0), (0.1, 0.5), (0.003, 0))
 """The `area` and `pace` of warm Square. Small windows refine an input that is already good."""
 FRESH_SQUARE_PACE = 4
@@ -57,18 +81,18 @@ FRESH_SQUARE_PACE = 4
 SHORT_RANKS = (1, 2, 3, 4, 1, 5, 6, 2, 7, 8, 9)
 """The wrong classes that successive short runs target, where 1 is the class with the best margin so far.
 Cheap runs try many classes, which also ranks them."""
-NOISY_RANKS, LONG_RANKS, L1_APGD_RANKS = (1, 2, 0, 3, 1, 4, 2, 5), (1, 1, 2, 0), (1, 0, 2)
+NOISY_RANKS, L1_APGD_RANKS = (1, 2, 0, 1, 3, 1, 2, 4, 1, 0, 5), (1, 0, 2)
 """The same for costlier runs, which keep to the best few classes. A rank of 0 is an untargeted run."""
 
 # How passes are shared out.
 
-LONG_SHARE, SHARES_UNDER_L2 = 0.5, 0.3
-"""The minimum share of passes for the long noisy runs, whose rare large gains the estimates miss. Under L2,
-they and the shorter noisy runs each get the second value instead."""
+MAIN_SHARE, SECOND_SHARE = 0.5, 0.1
+"""The minimum shares of passes for the soft runs and the noisy ones, whose rare large gains the estimates
+miss. On a model with no activation to soften, the two change places."""
 SQUARE_SHARE = 0.1
 """The minimum share of passes for Square, which serves as a check on the gradients."""
 LATEST_BREAKS, SHARE_FOR_SQUARE = 10, 0.8
-"""Square takes over up to the second value of the noisy runs' share, in proportion to how many of the latest
+"""Square takes over up to the second value of those runs' shares, in proportion to how many of the latest
 breaks it made. The first value is how many breaks are looked at."""
 ROUND_UNIT, ROUND_SHARE = 32, 1 / 8
 """A round has a multiple of 32 runs, which fills a CPU's batch, and about this many runs per survivor."""

@@ -224,4 +224,4 @@ class History:
         kept, version = better & outcomes.has_best_x & (not arm.kernel.leaves_ball), next(self._versions)
         self._warm_version[examples[kept]] = version
         for example, x in zip(examples[kept].tolist(), outcomes.best_x[kept], strict=True):
-            self._store.put((example, version), x.copy())
+            self._store.put((example, version), x)

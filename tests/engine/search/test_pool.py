@@ -11,6 +11,7 @@ from jostle.engine.attacks.patch_pgd import PatchPGDKernel
 from jostle.engine.attacks.rays import RaySKernel
 from jostle.engine.attacks.registry import ATTACKS
 from jostle.engine.core import jaxprs
+from jostle.engine.gradients.soft_gates import measure_units
 from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.optimise.freeze import freeze
 from jostle.engine.search.lanes import Controls, Stepper
@@ -33,7 +34,8 @@ KERNELS = {"noisy": NoisyPGDKernel(), "rays": RaySKernel(), "patch-pgd": PatchPG
 @pytest.mark.parametrize(
     ("name", "threat", "precision"),
     [(name, threat, "float32") for name in WITH_A_KERNEL for threat in (jostle.Linf(), jostle.L2())]
-    + [("pgd", jostle.Linf(), "bfloat16"), ("smoothed", jostle.Linf(), "float32")]
+    + [(name, jostle.Linf(), "bfloat16") for name in ("pgd", "soft-pgd")]
+    + [("pgd", jostle.Linf(), "float32"), ("smoothed", jostle.Linf(), "float32")]
     + [("noisy", jostle.L2(), "float32"), ("rays", jostle.Linf(), "float32")]
     + [(name, jostle.L0(), "float32") for name in ("sigma-zero", "sparse-pgd", "sparse-search")]
     + [(name, jostle.Patch(), "float32") for name in ("patch-pgd", "patch-search")]
@@ -67,6 +69,8 @@ def test_kernels_lower_for_accelerators(name, threat, precision):
     )
     inputs = np.zeros((LANES, *SHAPE), np.float32)
     controls = Controls(np.int32(1), np.float32(0), np.True_, np.False_, np.int32(1), np.float32(1))
+    if kernel.has_soft_gates:
+        controls = controls._replace(units=measure_units(MODEL, np.zeros((1, 2, *SHAPE), np.float32), 1, {}))
     queue = Queue(ints, ints, ints > 0, np.zeros(len(Counts._fields), np.int32))
     state = jax.eval_shape(pool.empty, threat, inputs, table)
     arguments = (oracle.weights, threat, controls, inputs, table, state, queue)
@@ -76,7 +80,7 @@ def test_kernels_lower_for_accelerators(name, threat, precision):
     assert "f64" not in text
     assert "python_" not in text
     assert ("bf16" in text) == (precision == "bfloat16")
-    if name == "pgd":
+    if name in ("pgd", "soft-pgd"):
         # An accelerator waits for the host at each of these. The two loops refill the lanes and step them.
         program = pool.advance.trace(*arguments).jaxpr.jaxpr
         names = [equation.primitive.name for equation in jaxprs.equations(program)]

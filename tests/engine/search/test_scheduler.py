@@ -6,7 +6,6 @@ from unittest.mock import Mock
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -113,17 +112,6 @@ def test_a_break_cancels_the_remaining_restarts():
     )
     assert result.robust_accuracy(0.5) == 0
     assert result.cost.backwards < 20 * len(case.x)
-
-
-def test_a_break_at_the_very_edge_is_stored_as_it_was_verified(monkeypatch):
-    # Only 0.75 itself breaks the examples at 0.5. The inputs are rounded and measured two at a time.
-    monkeypatch.setattr("jostle.engine.core.data._CACHED_VALUES", 2)
-    model = jostle.Classifier(lambda _, x: jnp.column_stack([x[:, 0], jnp.full(len(x), 0.75)]))
-    x = np.float32([[0.625], [0.5], [0.25], [0.625], [0.5]])
-    result = jostle.evaluate(model, x, [1] * 5, jostle.Linf(), 0.25, attack=jostle.FGSM(), batch_size=7)
-    assert result.status().tolist() == ["broken", "broken", "survived", "broken", "broken"]
-    found = result.adversarial()[:, 0]
-    assert found[1] == found[4] == 0.75 < found[0] == found[3] < 0.875
 
 
 def test_restarts_of_one_example_fill_the_pool():

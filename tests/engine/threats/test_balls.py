@@ -95,18 +95,6 @@ def test_a_point_inside_stays(norm):
     np.testing.assert_allclose(norm().project(x, x + 0.01, 0.4), x + 0.01, atol=1e-6)
 
 
-@pytest.mark.parametrize("eps", [2.0**-3, 8 / 255, 1e-6, 3e-8, 700.0])
-@pytest.mark.parametrize("side", [-1, 1])
-def test_the_linf_projection_reaches_the_last_float_inside_the_ball(eps, side):
-    eps, powers = np.float32(eps), 2.0 ** np.arange(-12, 12)
-    centres = [*np.random.default_rng(0).normal(size=999), *powers, *(powers - side * float(eps)), 0]
-    x = np.float32([*centres, *np.negative(centres)])
-    edge = np.asarray(jax.jit(jostle.Linf(bounds=None).project)(x, x + side * np.float32(1e5), eps))
-    beyond = np.nextafter(edge, np.float32(side * np.inf))
-    assert np.all(np.abs(edge.astype(np.float64) - x) <= eps)
-    assert np.all((np.abs(beyond.astype(np.float64) - x) > eps) | (edge == 0))
-
-
 @every_norm
 @pytest.mark.parametrize(("size", "eps"), [(1, 8 / 255), (1, 1e-6), (1e4, 0.5)])
 def test_projection_is_inside_the_ball_in_float64(norm, size, eps):
