@@ -13,7 +13,7 @@ from jostle.engine.core.errors import InputError
 from jostle.engine.core.random import derive_key
 from jostle.engine.gradients import duplicates, last_steps
 from jostle.engine.optimise import compiling
-from jostle.engine.optimise.cpu import winograd
+from jostle.engine.optimise.layers import winograd
 from jostle.engine.search.layout import Layout
 from jostle.engine.threats import Threat
 from jostle.engine.verify.verifier import Verdict, Verifier

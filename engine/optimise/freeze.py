@@ -23,7 +23,7 @@ from jostle.engine.core.classifier import Trace
 from jostle.engine.core.jaxprs import Rule
 from jostle.engine.core.outputs import Outputs
 from jostle.engine.optimise import compiling, folding
-from jostle.engine.optimise.cpu import convolution, pooling, winograd
+from jostle.engine.optimise.layers import convolution, pooling, winograd
 
 # A loop that would store more values than this for the backward pass recomputes them instead.
 _LOOP_VALUES = 2**25

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jostle.engine.optimise.cpu.axes import Axis, padded
+from jostle.engine.optimise.layers.axes import Axis, padded
 
 
 class Depthwise(NamedTuple):

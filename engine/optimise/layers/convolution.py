@@ -18,9 +18,9 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jostle.engine.optimise.cpu.axes import Axis
-from jostle.engine.optimise.cpu.depthwise import Depthwise
-from jostle.engine.optimise.cpu.winograd import Winograd
+from jostle.engine.optimise.layers.axes import Axis
+from jostle.engine.optimise.layers.depthwise import Depthwise
+from jostle.engine.optimise.layers.winograd import Winograd
 
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 # Output channels are computed in groups of this many, whether or not they are all wanted.

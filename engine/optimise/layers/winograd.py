@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jostle.engine.optimise.cpu.axes import Axis, padded
+from jostle.engine.optimise.layers.axes import Axis, padded
 
 _TILE, _SPAN = 4, 6
 # The transforms of the input, the output and the weights, for interpolation at 0, 1, -1, 2, -2 and infinity.

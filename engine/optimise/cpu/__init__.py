@@ -1,1 +1,0 @@
-"""Forms of convolution and pooling that XLA runs faster on a CPU."""
