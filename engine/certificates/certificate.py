@@ -1,8 +1,7 @@
 """`Certificate`: the certified radius of each example, its file, and its comparison with an attack."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -162,9 +161,9 @@ def load_certificate(path: str | Path) -> Certificate:
         return Certificate(content["settings"], **safetensors.numpy.load_file(path))
 
 
-def certificates_of(result: Result, folder: Path) -> Iterator[Certificate]:
+def certificates_of(result: Result, folder: Path, methods: Iterable[str] = METHODS) -> Iterator[Certificate]:
     """Yields the certificates in a run folder that belong with its result, including one by smoothing."""
-    for path in filter(Path.exists, (file_in(folder, method) for method in METHODS)):
+    for path in filter(Path.exists, (file_in(folder, method) for method in methods)):
         certificate = load_certificate(path)
         smoothed = certificate.smoothed and same_model_and_examples(certificate.settings, result.settings)
         if smoothed or certificate.speaks_of(result):
@@ -174,12 +173,14 @@ def certificates_of(result: Result, folder: Path) -> Iterator[Certificate]:
 def contradictions(result: Result, folder: Path) -> list[str]:
     """Returns one line for each certificate in a run folder that its result disproves."""
     lines = []
-    # A certificate that cannot be read is mentioned in the report instead.
-    with contextlib.suppress(InputError):
-        for certificate in certificates_of(result, folder):
-            try:
+    for method in METHODS:
+        try:
+            for certificate in certificates_of(result, folder, [method]):
                 if not certificate.smoothed:
                     certificate.check(result)
-            except ContradictionError as error:
-                lines.append(str(error))
+        except ContradictionError as error:
+            lines.append(str(error))
+        except InputError:
+            # A certificate that cannot be read is mentioned in the report instead.
+            continue
     return lines

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import jostle
 from jostle.engine.certificates import network, prover
+from jostle.engine.certificates.certificate import contradictions
 from support import affine, images_for, linear, published, reference
 
 
@@ -244,6 +245,9 @@ def test_the_report_brackets_the_accuracy_and_a_contradiction_is_an_error(tmp_pa
     with pytest.raises(jostle.ContradictionError), pytest.warns(match="already holds"):
         jostle.evaluate(*subject, attack="fgsm", out=tmp_path)
     assert "ERROR" in (tmp_path / "report.html").read_text()
+    path.rename(tmp_path / "certificate-ibp.safetensors")
+    path.write_bytes(b"damaged")
+    assert len(contradictions(result, tmp_path)) == 1
     other = jostle.Classifier(affine, (case.w * 2, case.params[1] * 2))
     with pytest.raises(jostle.InputError, match="differ in their model"):
         certificate.check(jostle.evaluate(other, *subject[1:4], 0))
