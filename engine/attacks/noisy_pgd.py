@@ -6,6 +6,8 @@
 A model can be flat around the data, so that gradients inside the ball lead nowhere, and a ReLU network has
 many small local maxima. The noise, which often leaves the ball, reaches past both, and momentum averages it
 out. It decays to zero, and only the last queries, which are the iterates themselves, can be candidates.
+
+The gradients go through soft gates, since the two kinds of smoothing together break more than either.
 """
 
 import math
@@ -16,7 +18,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jostle.engine.attacks.kernel import Kernel, Reply, Task, cosine
-from jostle.engine.attacks.pgd import pgd_step
+from jostle.engine.attacks.pgd import annealed, pgd_step
+from jostle.engine.gradients.soft_gates import Softness
 from jostle.engine.threats import Ball
 
 # The noise reaches zero after this share of the run.
@@ -32,12 +35,18 @@ class Knobs(NamedTuple):
         momentum: The weight of the previous velocity.
         random_start: Whether to start at a random point instead of `Task.start`, which may be outside the
             ball.
+        first_width: `Softness.first` at the first query.
+        last_width: The same for `Softness.last`.
+        jitter: `Softness.jitter`.
     """
 
     noise: Any
     step_fraction: Any
     momentum: Any = 0.4
     random_start: Any = True
+    first_width: Any = 0.0
+    last_width: Any = 0.0
+    jitter: Any = 0.0
 
 
 class NoisyPGDState(NamedTuple):
@@ -50,6 +59,13 @@ class NoisyPGDState(NamedTuple):
 
 
 class NoisyPGDKernel(Kernel[NoisyPGDState]):
+    @property
+    def has_soft_gates(self) -> bool:
+        return True
+
+    def softness(self, task: Task, number: Array) -> Softness:
+        return annealed(task.unpack(Knobs), number, task.queries)
+
     def init(self, threat: Ball, task: Task, classes: int) -> NoisyPGDState:
         random = task.unpack(Knobs).random_start > 0
         start = jnp.where(random, threat.sample(task.key, task.x, task.eps), task.start)

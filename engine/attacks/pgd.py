@@ -66,6 +66,12 @@ def pgd_step(threat: Ball, x: Array, x_adv: Array, gradient: Array, size: Array,
     return threat.project(x, x_adv + size * threat.steepest(gradient), eps)
 
 
+def annealed(knobs: Any, number: Array, queries: Array) -> Softness:
+    """Returns the soft gates at query `number` of a run whose knobs give those of its first query."""
+    left = (1 - number / jnp.maximum(queries - 1, 1)) ** _ANNEALING_POWER
+    return Softness(left * knobs.first_width, left * knobs.last_width, knobs.jitter)
+
+
 class Knobs(NamedTuple):
     """The settings of one PGD run.
 
@@ -123,9 +129,7 @@ class PGDKernel(Kernel[PGDState]):
         return self.soft
 
     def softness(self, task: Task, number: Array) -> Softness:
-        knobs = task.unpack(Knobs)
-        left = (1 - number / jnp.maximum(task.queries - 1, 1)) ** _ANNEALING_POWER
-        return Softness(left * knobs.first_width, left * knobs.last_width, knobs.jitter)
+        return annealed(task.unpack(Knobs), number, task.queries)
 
     @property
     def heeds_refusal(self) -> bool:

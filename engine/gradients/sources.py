@@ -12,7 +12,6 @@ from jostle.engine.core import jaxprs
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.errors import InputError
 from jostle.engine.gradients import auto_bpda
-from jostle.engine.gradients.activations import find_activations
 from jostle.engine.gradients.bypass import has_nonlinear_preprocessing, without_preprocessing
 from jostle.engine.gradients.masking_ops import find_masking_ops
 
@@ -87,14 +86,6 @@ class GradientSources:
     def masking_ops(self) -> list[str]:
         """The kinds of operation in the model that are known to mask gradients."""
         return find_masking_ops(self.model.trace(2, self._shape).program.jaxpr, 1 + self.abstains)
-
-    @functools.cached_property
-    def has_activations(self) -> bool:
-        """Whether soft gates can be put on the model, and no layer is hidden from them in a loop."""
-        jaxpr = self.model.trace(2, self._shape).flat.jaxpr
-        layers = sum(equation.primitive in jaxprs.MATMULS for equation in jaxprs.equations(jaxpr))
-        visible = sum(equation.primitive in jaxprs.MATMULS for equation in jaxpr.eqns)
-        return visible == layers and bool(find_activations(jaxpr))
 
     @functools.cached_property
     def preprocesses(self) -> bool:

@@ -22,8 +22,8 @@ from jostle.engine.threats import Ball
 _CROSS_ENTROPY, _MARGIN, _PROBABILITY = map(LOSSES.index, ("cross_entropy", "margin", "probability_margin"))
 _PGD = pgd.PGDKernel(losses=(_CROSS_ENTROPY, _MARGIN, _PROBABILITY), soft=True)
 _NOISY = noisy_pgd.NoisyPGDKernel()
-# Multiples of these numbers, modulo 1, fill a cube evenly (the R3 sequence of Roberts, 2018).
-_STRIDES = 1.2207440846 ** -np.arange(1, 4)
+# Multiples of these numbers, modulo 1, fill a cube of four dimensions evenly (Roberts, 2018).
+_STRIDES = 1.1673039783 ** -np.arange(1, 5)
 Family = tuple[Kernel[Any], GradientSource | None, int]
 """What the arms of one round share: the kernel, the source of gradients and the number of queries."""
 
@@ -78,61 +78,60 @@ _TO_PROBABILITY = _TO_MARGIN._replace(loss=_PROBABILITY)
 OPENING = Arm("opening PGD", _PGD, config.OPENING_QUERIES, [_TO_PROBABILITY], brief=True)
 # The probe ranks the wrong classes, with two steps towards each.
 PROBE = Arm("rival probe", _PGD, config.PROBE_QUERIES, [_TO_MARGIN._replace(random_start=False)], brief=True)
-FOLLOW_UP = Arm(
-    "targeted PGD", _PGD, config.OPENING_QUERIES, [_TO_MARGIN], config.FOLLOW_UP_RANKS, brief=True
-)
+# Two steps can rank last a class that ten steps reach, so the examples with small gaps get those for each.
+FOLLOW_UP = Arm("targeted PGD", _PGD, config.OPENING_QUERIES, [_TO_MARGIN], brief=True)
 _GENTLE = [noisy_pgd.Knobs(config.FROM_BREAK_NOISE, config.FROM_BREAK_STEP, random_start=False)]
 FROM_BREAK = Arm("PGD from a break", _NOISY, config.FROM_BREAK_QUERIES, _GENTLE, from_break=True, brief=True)
-# The next two test the gradients: against their own reverse, and against other sources of gradients.
+# The next three test the gradients. Soft gates would hide that the true one is zero, so the first has none.
+TRUE_GRADIENT = Arm("true gradient probe", _PGD, config.PROBE_QUERIES, [pgd.Knobs(_PROBABILITY)], brief=True)
+# The others compare them with their own reverse, and with other sources of gradients.
 _BACKWARDS = [_TO_PROBABILITY._replace(step_fraction=-_TO_PROBABILITY.step_fraction)]
 REVERSED = Arm("reversed PGD", _PGD, config.OPENING_QUERIES, _BACKWARDS, brief=True)
 TRIAL = Arm("trial PGD", _PGD, config.SHORT_QUERIES, [_TO_PROBABILITY])
 
 
-def gradient_arms(threat: Ball, source: GradientSource, has_activations: bool) -> list[Arm]:
+def gradient_arms(threat: Ball, source: GradientSource) -> list[Arm]:
     """Returns the arms that compete for passes after the opening, with gradients from one source."""
-    shares = (config.MAIN_SHARE, config.SECOND_SHARE)
-    soft_share, noisy_share = shares if has_activations else shares[::-1]
     odi = _TO_MARGIN._replace(odi_steps=config.ODI_STEPS)
     untargeted = [_TO_MARGIN._replace(loss=_CROSS_ENTROPY, tempered=True), odi._replace(loss=_PROBABILITY)]
-    noisy = config.LINF_NOISY_RUNS if threat.separable else config.OTHER_NOISY_RUNS
-    fresh_noisy = [noisy_pgd.Knobs(*each) for each in noisy]
-    warm_noisy = [noisy_pgd.Knobs(*each)._replace(random_start=False) for each in config.WARM_NOISY_RUNS]
+    noisy = config.LINF_NOISY if threat.separable else config.OTHER_NOISY
 
-    def soft(name: str, runs: config.SoftRuns, warm: bool = False, min_share: float = 0.0) -> Arm:
+    def arm(name: str, runs: config.SoftRuns, warm: bool = False, min_share: float = 0.0) -> Arm:
         knobs = _spread(runs, config.L1_STEP_SHARE if threat.sparse else 1, random_start=not warm)
-        ranks = (0,) if warm else config.SHORT_RANKS
-        return Arm(name, _PGD, config.SHORT_QUERIES, knobs, ranks, warm, min_share=min_share)
+        if runs.noises:
+            fresh = Arm(name, _NOISY, config.NOISY_QUERIES, knobs, config.NOISY_RANKS, min_share=min_share)
+        else:
+            fresh = Arm(name, _PGD, config.SHORT_QUERIES, knobs, config.SHORT_RANKS, min_share=min_share)
+        return dataclasses.replace(fresh, ranks=(0,), warm=True) if warm else fresh
 
     arms = [
-        soft("soft PGD", config.SOFT, min_share=soft_share),
-        soft("wide soft PGD", config.WIDE),
-        soft("warm soft PGD", config.WARM_SOFT, warm=True),
-        soft("warm wide soft PGD", config.WARM_WIDE, warm=True),
-        soft("warm PGD", config.WARM_FINE, warm=True),
+        arm("soft PGD", config.SOFT, min_share=config.SOFT_SHARE),
+        arm("wide soft PGD", config.WIDE),
+        arm("warm soft PGD", config.WARM_SOFT, warm=True),
+        arm("warm wide soft PGD", config.WARM_WIDE, warm=True),
+        arm("warm PGD", config.WARM_FINE, warm=True),
         Arm("ODI", _PGD, config.SHORT_QUERIES, [odi], config.SHORT_RANKS),
         Arm("untargeted PGD", _PGD, config.SHORT_QUERIES, untargeted),
-        Arm(
-            "noisy PGD", _NOISY, config.NOISY_QUERIES, fresh_noisy, config.NOISY_RANKS, min_share=noisy_share
-        ),
-        Arm("warm noisy PGD", _NOISY, config.NOISY_QUERIES, warm_noisy, warm=True),
+        arm("noisy PGD", noisy, min_share=config.NOISY_SHARE),
+        arm("warm noisy PGD", config.WARM_NOISY, warm=True),
     ]
     if threat.sparse:
         kernel = ShrinkingL1APGDKernel((_MARGIN,))
         arms.append(Arm("APGD", kernel, config.L1_APGD_QUERIES, [[_MARGIN]], config.L1_APGD_RANKS))
-    return [arm.through(source) for arm in arms]
+    return [each.through(source) for each in arms]
 
 
 @functools.cache
-def _spread(runs: config.SoftRuns, step_share: float, random_start: bool) -> list[pgd.Knobs]:
+def _spread(runs: config.SoftRuns, step_share: float, random_start: bool) -> list[Sequence[float]]:
     """Returns settings that cover the ranges evenly on a log scale, starting in the middle of each."""
-    low, high = np.transpose([runs.widths, runs.tapers, runs.steps])
+    low, high = np.transpose([runs.widths, runs.tapers, runs.steps, runs.noises or (1, 1)])
     places = (0.5 + np.outer(np.arange(config.SOFT_SETTINGS), _STRIDES)) % 1
-    start = pgd.Knobs(_MARGIN, random_start=random_start, jitter=runs.jitter)
-    return [
-        start._replace(step_fraction=step * step_share, first_width=width, last_width=width / taper)
-        for width, taper, step in (low * (high / low) ** places).tolist()
-    ]
+    settings: list[Sequence[float]] = []
+    for width, taper, step, noise in (low * (high / low) ** places).tolist():
+        shared = {"step_fraction": step * step_share, "random_start": random_start}
+        shared |= {"first_width": width, "last_width": width / taper, "jitter": runs.jitter}
+        settings.append(noisy_pgd.Knobs(noise, **shared) if runs.noises else pgd.Knobs(_MARGIN, **shared))
+    return settings
 
 
 def square_arms() -> list[Arm]:

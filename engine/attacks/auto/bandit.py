@@ -152,10 +152,7 @@ class Bandit:
 
     @property
     def _arms(self) -> list[Arm]:
-        soft = self._search.gradients.has_activations
-        with_gradient = [
-            arm for each in self._probes.useful for arm in gradient_arms(self._threat, each, soft)
-        ]
+        with_gradient = [arm for source in self._probes.useful for arm in gradient_arms(self._threat, source)]
         return [*with_gradient, *square_arms()]
 
     def _learn_from(self, stats: _RadiusStats, proposal: _Proposal, examples: np.ndarray) -> None:

@@ -13,12 +13,14 @@ class SoftRuns(NamedTuple):
         widths: Of the gates at the first activation, when the run starts.
         tapers: How many times narrower those at the last activation are.
         steps: The first step, in epsilons.
+        noises: The first noise, in lengths of the perturbation; or None for PGD with no noise.
         jitter: `Softness.jitter`.
     """
 
     widths: tuple[float, float]
     tapers: tuple[float, float]
     steps: tuple[float, float]
+    noises: tuple[float, float] | None = None
     jitter: float = 0.0
 
 
@@ -38,9 +40,7 @@ FROM_BREAK_QUERIES = 21
 enough."""
 FROM_BREAK_NOISE, FROM_BREAK_STEP = 0.2, 0.3
 """Such a run has little noise and small steps, so that it stays near that break."""
-FOLLOW_UP_RANKS = (1, 2)
-"""The opening ends with runs towards the two wrong classes that have come closest, to keep it cheap."""
-SHORT_QUERIES, NOISY_QUERIES, SQUARE_QUERIES = 41, 161, 401
+SHORT_QUERIES, NOISY_QUERIES, SQUARE_QUERIES = 41, 101, 401
 """There are few lengths, since the runs of a round must be equally long for its lanes to finish together."""
 L1_APGD_QUERIES = 101
 """This is the length that AutoAttack uses."""
@@ -54,9 +54,9 @@ OPENING_WIDTHS = (10, 3)
 """The first widths of the soft gates at the first and the last activation, in runs that do not vary them."""
 SOFT_SETTINGS = 32
 """Each kind of soft run cycles through this many settings, which are spread evenly over its ranges."""
-SOFT = SoftRuns(widths=(3, 20), tapers=(1, 30), steps=(0.7, 2))
-"""The best width differs tenfold between models, and MNIST networks do best if their first layer's is
-widest."""
+SOFT = SoftRuns(widths=(3, 20), tapers=(0.3, 30), steps=(0.7, 2))
+"""The best width differs tenfold between models. MNIST networks do best if their first layer's is widest, and
+residual networks if their last layer's is."""
 WIDE = SoftRuns(widths=(20, 300), tapers=(1, 30), steps=(1, 2))
 """Under a threat that a model was not trained for, the units that matter are far from their thresholds."""
 WARM_SOFT = SoftRuns(widths=(0.2, 6), tapers=(1, 30), steps=(0.1, 1), jitter=1.0)
@@ -66,13 +66,12 @@ WARM_WIDE = SoftRuns(widths=(5, 100), tapers=(3, 100), steps=(0.3, 2), jitter=0.
 WARM_FINE = SoftRuns(widths=(0.02, 0.4), tapers=(0.5, 5), steps=(0.01, 0.2), jitter=0.5)
 """Small steps on nearly the true gradient close gaps of a thousandth of a logit."""
 L1_STEP_SHARE = 0.2
-"""Under L1 a step moves many features by its full size, so soft runs take this share of their steps."""
-LINF_NOISY_RUNS = ((1.2, 0.8, 0.8), (2.5, 2), (1.2, 0.3, 0.8), (1.7, 2), (0.7, 0.8, 0.8), (1, 2))
-"""The noise, in lengths of the perturbation, the first step and (if not the default) the momentum of noisy
-PGD under Linf. The noise must reach past the region around the data that adversarial training leaves flat."""
-OTHER_NOISY_RUNS = ((3, 0.5), (10, 2, 0), (5, 0.5), (1, 0.5), (10, 1), (2, 0.5), (20, 1, 0), (5, 2))
+"""Under L1 a step moves many features by its full size, so runs take this share of the steps above."""
+LINF_NOISY = SoftRuns(widths=(2, 30), tapers=(0.3, 10), steps=(0.7, 2), noises=(0.8, 3.5))
+"""The noise must reach past the region around the data that adversarial training leaves flat."""
+OTHER_NOISY = SoftRuns(widths=(3, 100), tapers=(1, 10), steps=(0.5, 2), noises=(1.5, 12))
 """Under L2 and L1 the same length is spread over more features, so it takes more noise."""
-WARM_NOISY_RUNS = ((1.2, 0.5, 0.8), (0.7, 0.125), (0.3, 0.3, 0.8), (1.5, 0.5), (0.7, 0.2, 0.8))
+WARM_NOISY = SoftRuns(widths=(0.3, 8), tapers=(0.3, 10), steps=(0.2, 1), noises=(0.3, 2))
 """A warm run needs less noise and smaller steps, or it would lose what its start had gained."""
 SQUARE_WINDOWS = ((0.1, 3), (0.01, 0), (0.1, 0.5), (0.003, 0))
 """The `area` and `pace` of warm Square. Small windows refine an input that is already good."""
@@ -86,9 +85,9 @@ NOISY_RANKS, L1_APGD_RANKS = (1, 2, 0, 1, 3, 1, 2, 4, 1, 0, 5), (1, 0, 2)
 
 # How passes are shared out.
 
-MAIN_SHARE, SECOND_SHARE = 0.5, 0.1
-"""The minimum shares of passes for the soft runs and the noisy ones, whose rare large gains the estimates
-miss. On a model with no activation to soften, the two change places."""
+SOFT_SHARE, NOISY_SHARE = 0.35, 0.35
+"""The minimum shares of passes for the runs without noise and those with it. Each kind does best on some
+models, and the estimates miss their rare large gains."""
 SQUARE_SHARE = 0.1
 """The minimum share of passes for Square, which serves as a check on the gradients."""
 LATEST_BREAKS, SHARE_FOR_SQUARE = 10, 0.8

@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +58,7 @@ class History:
         gains: How far each run of the last round raised a best margin, keyed by arm and `had_long_run`.
         reached: For each arm, the margin of its latest run on each example: infinite for a break, and NaN if
             there has been no run.
+        had_gradient: Whether each example's latest run had a gradient that was not zero.
         gain_ratio: What two steps from each clean input gained, divided by what its gradient predicted.
         ranks: The `Run.rank` of each wrong class that may be targeted.
         spent: The passes of all the rounds so far, had no run stopped early.
@@ -71,9 +72,9 @@ class History:
         self.had_long_run = np.zeros(examples, bool)
         self.gains: dict[tuple[str, bool], list[float]] = collections.defaultdict(list)
         self.reached: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(examples, np.nan))
-        self.gain_ratio = np.ones(examples)
+        self.had_gradient, self.gain_ratio = np.ones(examples, bool), np.ones(examples)
         self.ranks, self.spent = target_ranks(search, MAX_TARGETS), 0
-        self._attempts: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(examples, int))
+        self._attempts: dict[Hashable, np.ndarray] = collections.defaultdict(lambda: np.zeros(examples, int))
         self._class_margin = np.zeros((examples, target_count(search)))
         self._warm_arms: set[str] = set()
         # A round keeps reading the warm starts that it began with, so a new one gets a new key in the store.
@@ -164,15 +165,22 @@ class History:
         parts, order = [], np.argsort(work.which, kind="stable")
         for which, arm in enumerate(work.arms):
             rows = np.flatnonzero(work.which == which)
-            attempts = self._attempts[arm.name][work.examples[rows]] + tables.occurrence(work.examples[rows])
-            np.add.at(self._attempts[arm.name], work.examples[rows], 1)
-            positions = np.minimum(np.take(arm.ranks, attempts, mode="wrap"), nearest.shape[1])
+            attempts = self._count(arm.name, work.examples[rows])
+            # Arms with the same cycle of target classes take turns in it, so together they try all sooner.
+            turns = self._count(tuple(arm.ranks), work.examples[rows])
+            positions = np.minimum(np.take(arm.ranks, turns, mode="wrap"), nearest.shape[1])
             ranks = ranks_by_position[rows, positions] if work.ranks is None else work.ranks[rows]
             settings = RunTable.of([Run(arm.name, 0, arm.queries, knobs) for knobs in arm.knobs])
             parts.append(
                 tables.take(settings, attempts % len(arm.knobs))._replace(restart=attempts, rank=ranks)
             )
         return tables.take(tables.join(parts), np.argsort(order))
+
+    def _count(self, what: Hashable, examples: np.ndarray) -> np.ndarray:
+        """Counts one more use of `what` for each entry, and returns how many came before it."""
+        before: np.ndarray = self._attempts[what][examples] + tables.occurrence(examples)
+        np.add.at(self._attempts[what], examples, 1)
+        return before
 
     def _starts(self, work: Work, versions: np.ndarray, rows: np.ndarray) -> list[np.ndarray | None]:
         """Returns the starts of some of a round's runs. `versions` are those of when the round began."""
@@ -202,6 +210,7 @@ class History:
         examples, broke, margin = outcomes.example, outcomes.broke, np.minimum(outcomes.margin, 0.0)
         self.tries[arm.name][examples] += 1
         self.had_long_run[examples] |= not arm.brief
+        self.had_gradient[examples] = outcomes.had_signal
         self.reached[arm.name][examples] = np.where(broke, np.inf, margin)
         with np.errstate(invalid="ignore", divide="ignore"):
             gains = np.where(broke, -config.BREAK_GAIN * before, margin - before)

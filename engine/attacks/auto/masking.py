@@ -58,9 +58,9 @@ class MaskingCheck:
         if not self.adapted:
             self.reasons.append(reason)
 
-    def check_dead_gradients(self, examples: np.ndarray, radii: np.ndarray) -> None:
-        """Notes if many of these survivors have had only zero gradients at their radii."""
-        dead = np.sum(self._search.searched_radius()[examples] < radii[examples]) / max(len(examples), 1)
+    def check_dead_gradients(self, had_gradient: np.ndarray) -> None:
+        """Notes if many survivors have had only zero gradients. The array has one entry for each."""
+        dead = np.sum(~had_gradient) / max(len(had_gradient), 1)
         if dead > config.DEAD_SHARE and not self.reasons:
             self.note(f"every gradient was zero for {dead:.0%} of the unbroken examples")
 

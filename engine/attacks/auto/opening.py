@@ -3,12 +3,12 @@
 1. Untargeted PGD.
 2. PGD from the example's break at a larger epsilon, if it has one.
 3. Two steps towards each likely wrong class, to rank the classes.
-4. Targeted PGD towards the best classes, on the half of the survivors with the smaller gaps.
+4. Targeted PGD towards each of those classes, on the half of the survivors with the smaller gaps.
 """
 
 import numpy as np
 
-from jostle.engine.attacks.auto.arms import FOLLOW_UP, FROM_BREAK, OPENING, PROBE
+from jostle.engine.attacks.auto.arms import FOLLOW_UP, FROM_BREAK, OPENING, PROBE, Arm
 from jostle.engine.attacks.auto.history import History, Work
 from jostle.engine.attacks.base import RoundsOnly
 from jostle.engine.gradients.sources import GradientSource
@@ -37,11 +37,12 @@ def open_examples(history: History, source: GradientSource, again: bool = False)
         elif stage == _FROM_BREAK:
             work = Work.of(from_break, examples[history.has_break(examples)])
         elif stage == _RANKING:
-            ranks = np.repeat(history.ranks, len(examples))
-            work = Work.of(probe, np.tile(examples, len(history.ranks)), ranks)
+            work = _towards_each_class(history, probe, examples)
         else:
-            work = Work.of(
-                follow_up, np.tile(examples[history.is_nearer_half(examples)], len(follow_up.ranks))
-            )
+            work = _towards_each_class(history, follow_up, examples[history.is_nearer_half(examples)])
         if len(work.examples):
             yield history.round(work)
+
+
+def _towards_each_class(history: History, arm: Arm, examples: np.ndarray) -> Work:
+    return Work.of(arm, np.tile(examples, len(history.ranks)), np.repeat(history.ranks, len(examples)))

@@ -5,7 +5,7 @@ import collections
 import numpy as np
 
 from jostle.engine.attacks.auto import config
-from jostle.engine.attacks.auto.arms import OPENING, REVERSED, TRIAL, square_arms
+from jostle.engine.attacks.auto.arms import OPENING, REVERSED, TRIAL, TRUE_GRADIENT, square_arms
 from jostle.engine.attacks.auto.history import History, Work
 from jostle.engine.attacks.auto.masking import MaskingCheck
 from jostle.engine.attacks.auto.opening import open_examples
@@ -30,6 +30,10 @@ class Probes:
     def test_gradients(self) -> RoundsOnly:
         """Tests the gradients of the examples that the opening left, until there is a sign of masking."""
         history, masking = self._history, self._masking
+        if len(opened := history.unbroken()):
+            yield history.round(Work.of(TRUE_GRADIENT.through(masking.best), opened))
+        had_gradient = history.had_gradient.copy()
+        yield from open_examples(history, masking.best)
         survivors = history.unbroken()
         if len(survivors) or masking.best.name:
             masking.inspect_model()
@@ -39,7 +43,7 @@ class Probes:
         radii, counts = np.unique(history.radius[survivors], return_counts=True)
         alone = radii[(counts >= config.LEAST_JUDGED) & (len(radii) > 1)]
         for examples in (survivors, *(np.flatnonzero(history.radius == eps) for eps in alone[::-1])):
-            masking.check_dead_gradients(examples, history.radius)
+            masking.check_dead_gradients(had_gradient[examples])
             if masking.reasons:
                 return
             if np.mean(history.gain_ratio[examples] < config.LEAST_GAIN_RATIO) > 0.5:

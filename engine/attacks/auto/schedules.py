@@ -106,7 +106,7 @@ def _with_each_source(
     def trial(source: GradientSource) -> RoundsOnly:
         yield from (work._replace(source=source) for work in rounds(source))
         radii = search.frontier()
-        masking.check_dead_gradients(np.flatnonzero(radii), radii)
+        masking.check_dead_gradients((search.searched_radius() >= radii)[radii > 0])
 
     return masking.try_sources(trial, lambda: bool(search.frontier().any()))
 
