@@ -136,7 +136,7 @@ SHARED_PASSES, PASSES_ALONE = 60_000, 6_000
 """A few survivors share the first value, up to the second for each, since one break changes the result as
 much among few survivors as among many. An example that has just moved down from a larger epsilon also gets
 the second."""
-PASSES_PER_LATE_BREAK, MOST_LATE_BREAKS = 30_000, 10
+PASSES_PER_LATE_BREAK, MOST_LATE_BREAKS = 60_000, 10
 """Each break that the opening missed, up to ten, adds this many passes. Such breaks show that the model has
 hard examples, so a long wait for the next may be mere chance."""
 PATIENCE = 2.0

@@ -25,4 +25,4 @@ def test_masked_gradients_and_an_example_that_has_just_moved_down_need_more():
 
 
 def test_each_of_the_first_breaks_after_the_opening_asks_for_more():
-    assert used(spent=90_000, late_breaks=3) == used(spent=300_000, late_breaks=50) == 1
+    assert used(spent=180_000, late_breaks=3) == used(spent=600_000, late_breaks=50) == 1
