@@ -21,6 +21,15 @@ class ClassPair(NamedTuple):
     source: Array
 
 
+class _Picked(NamedTuple):
+    """The logits to raise and to lower, a mask of the rest, and the highest that a pair does not name."""
+
+    target: Array
+    source: Array
+    rest: Array
+    highest: Array
+
+
 class _Sides(NamedTuple):
     """All that most losses need of the logits. Each pass over many classes is costly, so they share this.
 
@@ -35,9 +44,9 @@ class _Sides(NamedTuple):
     others: Array
 
     @classmethod
-    def of(cls, logits: Array, pair: ClassPair, temperature: Array | float = 1.0) -> "_Sides":
+    def of(cls, logits: Array, picked: _Picked, temperature: Array | float = 1.0) -> "_Sides":
         """Divides the logits by `temperature`, and shifts all three values by the same amount."""
-        (target, source), rest, leader = _pick_sides(logits, pair)
+        target, source, rest, leader = picked
         shift = jnp.where(leader > -jnp.inf, leader, 0)
         total = jnp.sum(jnp.exp(jnp.where(rest, (logits - shift) * (1 / temperature), -jnp.inf)))
         others = jnp.where(total > 0, jnp.log(jnp.where(total > 0, total, 1)), -jnp.inf)
@@ -57,8 +66,7 @@ class _Sides(NamedTuple):
         return jnp.logaddexp(target + jnp.log(2.0), others) - total
 
 
-def _pick_sides(logits: Array, pair: ClassPair) -> tuple[list[Array], Array, Array]:
-    """Returns the logits to raise and to lower, a mask of the rest, and the highest unnamed logit."""
+def _pick_sides(logits: Array, pair: ClassPair) -> _Picked:
     classes, fixed = jnp.arange(len(logits)), lax.stop_gradient(logits)
     unnamed = jnp.where((classes == pair.target) | (classes == pair.source), -jnp.inf, fixed)
     highest = jnp.max(unnamed)
@@ -66,7 +74,8 @@ def _pick_sides(logits: Array, pair: ClassPair) -> tuple[list[Array], Array, Arr
     leader = jnp.min(jnp.where(unnamed == highest, classes.astype(logits.dtype), len(logits))).astype(int)
     chosen = [classes == jnp.where(side < 0, leader, side) for side in pair]
     values = [jnp.where(side < 0, highest, jnp.asarray(fixed)[side]) for side in pair]
-    return [*map(_entry, [logits] * 2, chosen, values)], ~chosen[0] & ~chosen[1], highest
+    target, source = map(_entry, [logits] * 2, chosen, values)
+    return _Picked(target, source, ~chosen[0] & ~chosen[1], highest)
 
 
 @jax.custom_jvp
@@ -80,8 +89,13 @@ _entry.defjvps(lambda tangent, _, __, one_hot, ___: jnp.sum(jnp.where(one_hot, t
 
 def margin(logits: Array, pair: ClassPair) -> Array:
     """The target's logit minus the source's. It is positive once the target has overtaken the source."""
-    target, source = _pick_sides(logits, pair)[0]
-    return target - source
+    return margin_and_largest(logits, pair)[0]
+
+
+def margin_and_largest(logits: Array, pair: ClassPair) -> tuple[Array, Array]:
+    """Returns the `margin` and the largest logit, from one pass over the classes."""
+    target, source, _, highest = _pick_sides(logits, pair)
+    return target - source, jnp.maximum(jnp.maximum(target, source), highest)
 
 
 def cross_entropy(logits: Array, pair: ClassPair) -> Array:
@@ -90,12 +104,12 @@ def cross_entropy(logits: Array, pair: ClassPair) -> Array:
     This rises and falls with the textbook form and its gradient points the same way, but it does not vanish
     when the softmax rounds to 1.
     """
-    return _Sides.of(logits, pair).cross_entropy(pair)
+    return _Sides.of(logits, _pick_sides(logits, pair)).cross_entropy(pair)
 
 
 def probability_margin(logits: Array, pair: ClassPair) -> Array:
     """log(1 + p_target - p_source): the probability margin of Xie et al. (2024) on a log scale."""
-    return _Sides.of(logits, pair).probability_margin()
+    return _Sides.of(logits, _pick_sides(logits, pair)).probability_margin()
 
 
 def dlr(logits: Array, pair: ClassPair) -> Array:
@@ -157,9 +171,9 @@ def loss_by_number(
         among: The values that `number` can have. Only those losses are traced.
         tempered: Whether it is the temperature of cross-entropy too.
     """
-    sides = _Sides.of(
-        logits, pair, jnp.where((number == LOSSES.index("probability_margin")) | tempered, scale, 1)
-    )
+    picked = _pick_sides(logits, pair)
+    temperature = jnp.where((number == LOSSES.index("probability_margin")) | tempered, scale, 1)
+    sides = _Sides.of(logits, picked, temperature)
 
     def masked(values: Any, index: int) -> Any:
         """This keeps an overflow in an unused loss out of the gradient."""
@@ -167,7 +181,7 @@ def loss_by_number(
 
     functions: tuple[Callable[[int], Array], ...] = (
         lambda index: masked(sides, index).cross_entropy(pair),
-        lambda index: margin(logits, pair),
+        lambda index: picked.target - picked.source,
         lambda index: masked(sides, index).probability_margin(),
         lambda index: dlr(masked(logits, index), pair),
         lambda index: textbook_cross_entropy(masked(logits, index), pair),

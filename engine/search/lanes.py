@@ -185,12 +185,13 @@ class Stepper:
         """Gives one lane's kernel the answer to its query, and keeps the best iterate."""
         assert answer.gradient is not None
         stats, x_adv = lane.stats, lane.state.x
+        margin, largest = losses.margin_and_largest(answer.logits, task.goal)
         # Rounding moves the leading logits in proportion to their size, or to that of the terms which cancel
         # in them. The size of a masked class has no bearing on it.
-        size = jnp.maximum(jnp.abs(largest := jnp.max(answer.logits)), _TYPICAL_LARGEST_LOGIT * task.scale)
+        size = jnp.maximum(jnp.abs(largest), _TYPICAL_LARGEST_LOGIT * task.scale)
         clearance = controls.clearance * size
         finite = jnp.isfinite(largest) & ~jnp.isnan(jnp.sum(answer.logits))
-        margin = jnp.where(finite, losses.margin(answer.logits, task.goal), -jnp.inf)
+        margin = jnp.where(finite, margin, -jnp.inf)
         clear = margin > clearance
         if self.kernel.leaves_ball:
             radius = threat.distance(task.x, x_adv)

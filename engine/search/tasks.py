@@ -72,7 +72,8 @@ class TaskTable(NamedTuple):
         target = jnp.where(rank > 0, self.rivals[pair, jnp.maximum(rank - 1, 0)], goal.target)
         low = self.restart[run, 1] + laps * self.period
         key = kernel_key(self.key[pair] ^ self.name[run])
-        for part in (target + 1, self.restart[run, 0] + low // _BASE, low % _BASE):
+        # The key depends on the rank and not on the class, so renumbering the classes changes no start.
+        for part in (rank, self.restart[run, 0] + low // _BASE, low % _BASE):
             key = jax.random.fold_in(key, part)
         return Task(
             x=inputs[self.row[pair]],
