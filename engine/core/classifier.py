@@ -21,7 +21,7 @@ from jostle.engine.core.outputs import Outputs, as_outputs, as_refusal
 T = TypeVar("T")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 # A model that computes more values than this for one example cannot store them all for a backward pass.
-_MOST_VALUES = 2**30
+_MOST_VALUES = 2**28
 
 
 class Resizing(NamedTuple):

@@ -1,7 +1,7 @@
 """Finds the activation functions in a traced program, by what they compute and not by their names.
 
 An activation is a run of elementwise operations on one array that has a kink or saturates. That covers ReLU
-and its kin, `clip`, `abs`, SiLU and GELU, whether they come from a library or are written by hand.
+and its kin, `clip`, `abs`, SiLU and GELU, whatever library they come from.
 """
 
 from collections.abc import Sequence
@@ -62,8 +62,16 @@ def find_activations(jaxpr: Jaxpr) -> list[Activation]:
 
     ends = (chain for name, chain in chains.items() if name in read_elsewhere)
     bent = (trimmed(chain) for chain in ends if any(_names(each) & _BENDS for each in chain.equations))
-    in_floats = (each for each in bent if each.input.aval.dtype == each.output.aval.dtype == jnp.float32)
-    return list({each.output: each for each in in_floats}.values())
+    return list({each.output: each for each in bent if _has_slope(each)}.values())
+
+
+def _has_slope(activation: Activation) -> bool:
+    """Whether float32 values lead from the input to the output. A bare step has none, and is left to BPDA."""
+    sloped = {activation.input} if activation.input.aval.dtype == jnp.float32 else set()
+    for equation in activation.equations:
+        if _is_float(equation) and sloped.intersection(jaxprs.variables(equation.invars)):
+            sloped.update(equation.outvars)
+    return activation.output in sloped
 
 
 def _names(equation: JaxprEqn) -> set[str]:

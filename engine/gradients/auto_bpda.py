@@ -21,7 +21,7 @@ from jostle.engine.gradients.bpda import is_bpda, with_gradient_of
 from jostle.engine.gradients.reinterpret import reinterpreted
 
 # A step function is smoothed over this fraction of its inputs' typical distance from the threshold.
-_SOFTNESS = 0.25
+_STEP_WIDTH = 0.25
 # The gradient of a while loop is taken through at most this many iterations.
 _WHILE_STEPS = 32
 # These operations get the derivative of the identity.
@@ -68,9 +68,9 @@ def rule(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
         results: list[Any] = jax.checkpoint(lambda *given: run(body, given))(*values)
         return results
     if name == "scan":
-        return jaxprs.bind_bodies(equation, values, lambda body: jaxprs.rematerialised(_softened(body)))
+        return jaxprs.bind_bodies(equation, values, lambda body: jaxprs.rematerialised(_with_proxies(body)))
     if name == "cond":
-        return jaxprs.bind_bodies(equation, values, _softened)
+        return jaxprs.bind_bodies(equation, values, _with_proxies)
     needs_proxies = any(map(_has_gradient, arguments)) and not is_bpda(equation)
     proxies = _proxies(equation, arguments) if needs_proxies else None
     if proxies is None:
@@ -79,7 +79,7 @@ def rule(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
     return [_with_proxy(value, proxy) for value, proxy in zip(exact, proxies, strict=True)]
 
 
-def _softened(body: ClosedJaxpr) -> ClosedJaxpr:
+def _with_proxies(body: ClosedJaxpr) -> ClosedJaxpr:
     return jaxprs.retrace(body, lambda *arguments: run(body, arguments))
 
 
@@ -130,7 +130,7 @@ def _typical_size(values: Array) -> Array:
 
 def _soft_step(difference: Array, least_width: float = 0.0) -> Array:
     """A smooth step from 0 to 1. Its tails are heavy, so inputs far from the threshold keep a gradient."""
-    width = jnp.maximum(_SOFTNESS * _typical_size(difference), least_width)
+    width = jnp.maximum(_STEP_WIDTH * _typical_size(difference), least_width)
     difference = jnp.clip(difference / width, -1e6, 1e6)
     return (1 + difference / (1 + jnp.abs(difference))) / 2
 
@@ -172,7 +172,7 @@ def _soft_argmax(equation: JaxprEqn, values: Any, sign: int) -> Any:
     """The mean index under a softmax of the values, or of their negatives if `sign` is -1."""
     (axis,), values = equation.params["axes"], sign * _as_float(values)
     lag = values - lax.stop_gradient(values.max(axis, keepdims=True))
-    weights = jax.nn.softmax(lag / (_SOFTNESS * _typical_size(lag)), axis)
+    weights = jax.nn.softmax(lag / (_STEP_WIDTH * _typical_size(lag)), axis)
     return jnp.sum(weights * lax.broadcasted_iota(weights.dtype, weights.shape, axis), axis)
 
 

@@ -11,6 +11,7 @@ typically moves its input.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ _PAIRS = 16
 _NOISE = 0.01
 # Few pairs would miss a unit that seldom moves, so each unit gets this share of its layer's mean square.
 _LAYER_SHARE = 0.1
-# The width is at least this share of the input, or rounding would spoil the difference of the two values.
+# The width is at least this share of the reach and of the input, or rounding would spoil the difference.
 _LEAST_WIDTH, _TINY = 2.0**-10, 1e-30
 
 
@@ -81,63 +82,76 @@ def _moved(threat: Any, x: Array, direction: Array, eps: Array) -> Any:
     return threat.project(x, x + 2 * eps * threat.steepest(direction), eps)
 
 
-def measure_units(model: Classifier, pairs: np.ndarray, eps: float, options: Any) -> list[Units]:
+def measure_units(model: Classifier, pairs: np.ndarray, eps: float, options: Any) -> list[Units | None]:
     """Measures every activation's reach, on `pairs` of inputs that are `eps` apart.
 
-    `pairs` has the shape (pairs, 2, *input shape), and `options` are for the compiler.
+    `pairs` has the shape (pairs, 2, *input shape), and `options` are for the compiler. An activation gets
+    None if its input has no axis for the batch alone.
     """
-    program = model.trace(2, pairs.shape[2:]).flat
+    shape = pairs.shape[2:]
+    program = model.trace(2, shape).flat
 
     def build() -> Any:
         inputs = [each.input for each in find_activations(program.jaxpr)]
+        at_three = (
+            [each.input for each in find_activations(model.trace(3, shape).flat.jaxpr)] if inputs else []
+        )
+        axes = list(map(_batch_axis, inputs, at_three)) if len(inputs) == len(at_three) else []
 
-        def add_squares(totals: list[Array], consts: list[Any], pair: Array) -> list[Array]:
+        def squares(consts: list[Any], pair: Array) -> list[Array | None]:
             arguments = [pair, jnp.zeros((2, 2), jnp.uint32)]
             values = jaxprs.run(ClosedJaxpr(program.jaxpr, consts), arguments, outputs=inputs)
-            return [total + _squared_change(each) for total, each in zip(totals, values, strict=True)]
+            return list(map(_squared_change, values, axes))
 
-        zeros = [np.zeros(jax.eval_shape(_squared_change, name.aval).shape, np.float32) for name in inputs]
-        return jax.jit(add_squares, compiler_options=options), zeros
+        return jax.jit(squares, compiler_options=options) if axes else None
 
-    add_squares, totals = model.cached(("reach", pairs.shape[2:]), build)
-    if totals:
-        consts = jax.device_put(list(program.consts))
-        for pair in pairs:
-            totals = add_squares(totals, consts, pair)
-    random, units = np.random.default_rng(0), []
-    for total in jax.device_get(totals):
+    if (squares := model.cached(("reach", shape), build)) is None:
+        return []
+    consts, random = jax.device_put(list(program.consts)), np.random.default_rng(0)
+    measured = (jax.device_get(squares(consts, pair)) for pair in pairs)
+    totals = functools.reduce(functools.partial(jax.tree.map, np.add), measured)
+
+    def units(total: np.ndarray) -> Units:
         reach = np.sqrt((total + _LAYER_SHARE * total.mean()) / len(pairs)) / np.float32(eps)
-        units.append(Units(reach, random.integers(-(2**31), 2**31, reach.shape, np.int32)))
-    return units
+        return Units(reach, random.integers(-(2**31), 2**31, reach.shape, np.int32))
+
+    return [None if total is None else units(total) for total in totals]
 
 
-def _squared_change(values: Array) -> Array:
-    """Subtracts a pair's two rows. Their axis is taken to be the first of length 2, which `soften` checks."""
-    if 2 not in values.shape:
-        return jnp.zeros_like(values)
-    change = jnp.diff(values, axis=values.shape.index(2)) ** 2
+def _batch_axis(at_two: Any, at_three: Any) -> int | None:
+    """Returns the one axis whose length is the batch size, given a variable at batch sizes 2 and 3."""
+    lengths = list(itertools.zip_longest(at_two.aval.shape, at_three.aval.shape))
+    changed = [each for each in lengths if each[0] != each[1]]
+    return lengths.index((2, 3)) if changed == [(2, 3)] else None
+
+
+def _squared_change(values: Array, axis: int | None) -> Array | None:
+    if axis is None:
+        return None
+    change = jnp.diff(values, axis=axis) ** 2
     return jnp.where(jnp.isfinite(change), change, 0)
 
 
 def soften(
-    program: ClosedJaxpr, units: Sequence[Units], softness: Softness, eps: Array, seeds: Array
+    program: ClosedJaxpr, units: Sequence[Units | None], softness: Softness, eps: Array, seeds: Array
 ) -> Callable[[jaxprs.Rule, dict[Any, Any]], jaxprs.Rule]:
     """Returns a function that gives a rule for `program` soft gates, given the values that it computes.
 
-    `softness`, `eps` and the integers `seeds` have one entry per example of the batch. An activation keeps
-    its true derivative if its input has no axis for the batch alone.
+    `softness`, `eps` and the integers `seeds` have one entry per example of the batch.
     """
     activations = find_activations(program.jaxpr)
-    depths = {each.output: depth for depth, each in enumerate(activations) if len(activations) == len(units)}
+    # A model that computes something else at this batch size keeps its true gradient.
+    matched = zip(activations, units, strict=True) if len(activations) == len(units) else ()
+    gates = {each.output: (depth, its) for depth, (each, its) in enumerate(matched) if its is not None}
 
-    def widen(depth: int, values: dict[Any, Any], exact: Array) -> Array:
-        activation, (reach, salt) = activations[depth], units[depth]
+    def widen(depth: int, units: Units, values: dict[Any, Any], exact: Array) -> Array:
+        activation, (reach, salt) = activations[depth], units
         h = values[activation.input]
         shape = [1 if ours == theirs else ours for ours, theirs in zip(h.shape, reach.shape, strict=False)]
-        if h.ndim != reach.ndim or not np.prod(shape) == max(shape, default=1) == len(eps):
+        if h.ndim != reach.ndim or not np.prod(shape) == max(shape) == len(eps):
             return exact
         share = depth / max(len(activations) - 1, 1)
-        per_example = eps * softness.first ** (1 - share) * softness.last**share
+        per_example = eps * (softness.first ** (1 - share) * softness.last**share + _LEAST_WIDTH)
         width = per_example.reshape(shape) * reach
         # The product wraps around, and so is uniform over the range of int32.
         draws = (salt * (seeds | 1).reshape(shape)).astype(jnp.float32) * 2.0**-31
@@ -148,9 +162,7 @@ def soften(
     def wrap(rule: jaxprs.Rule, values: dict[Any, Any]) -> jaxprs.Rule:
         def softened(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
             results = zip(equation.outvars, rule(equation, arguments), strict=True)
-            return [
-                widen(depths[name], values, value) if name in depths else value for name, value in results
-            ]
+            return [widen(*gates[name], values, value) if name in gates else value for name, value in results]
 
         return softened
 

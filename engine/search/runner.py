@@ -96,7 +96,7 @@ class Runner:
         self._masks = state.classes <= _FEW_CLASSES or bool(np.any(state.clean_logits < MASKED))
         self._inputs: ResidentInputs | None = None
         self._workers: dict[tuple[Kernel[Any], GradientSource, str, Layout], list[Worker]] = {}
-        self._measured: dict[Classifier, list[soft_gates.Units]] = {}
+        self._measured: dict[Classifier, list[soft_gates.Units | None]] = {}
         self._sizes = PoolSizes(layout)
         # An accelerator serves its workers in turn, so it is busy whenever any of them is on a trip.
         self._stepping = Stopwatch(layout.workers if layout.platform == "cpu" else 1)
@@ -231,7 +231,7 @@ class Runner:
             refusal_unit=np.float32(self._state.gradients.refusal_unit),
         )
 
-    def _units(self, model: Classifier) -> list[soft_gates.Units]:
+    def _units(self, model: Classifier) -> list[soft_gates.Units | None]:
         """Returns what soft gates need to know of a model. It is measured once, at the middle epsilon."""
         if model not in self._measured:
             radii = [eps for eps in self._state.eps if eps > 0]
@@ -279,7 +279,8 @@ class Runner:
 REWRITE_DIFFERS = Finding(
     "rewritten_model",
     "note",
-    "jostle's speed optimisations changed the model's logits, so the model was attacked without them",
+    "jostle's speed optimisations changed the model's logits, so the model was attacked without them, "
+    "and without soft gates",
 )
 REJECTED_BREAKS = Finding(
     "rejected_breaks",

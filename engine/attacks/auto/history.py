@@ -46,7 +46,7 @@ class Work(NamedTuple):
 class History:
     """Turns pairs of example and arm into runs, and records their outcomes.
 
-    Everything here is a maximum or a count, so it does not depend on which run finished first.
+    Outcomes are recorded in the order of their runs, so nothing here depends on which run finished first.
 
     Attributes:
         radius: The epsilon at which each example is being attacked, or 0 if it is broken at all of them.
@@ -61,7 +61,6 @@ class History:
         had_gradient: Whether each example's latest run had a gradient that was not zero.
         gain_ratio: What two steps from each clean input gained, divided by what its gradient predicted.
         ranks: The `Run.rank` of each wrong class that may be targeted.
-        spent: The passes of all the rounds so far, had no run stopped early.
     """
 
     def __init__(self, search: SearchView) -> None:
@@ -73,7 +72,7 @@ class History:
         self.gains: dict[tuple[str, bool], list[float]] = collections.defaultdict(list)
         self.reached: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(examples, np.nan))
         self.had_gradient, self.gain_ratio = np.ones(examples, bool), np.ones(examples)
-        self.ranks, self.spent = target_ranks(search, MAX_TARGETS), 0
+        self.ranks = target_ranks(search, MAX_TARGETS)
         self._attempts: dict[Hashable, np.ndarray] = collections.defaultdict(lambda: np.zeros(examples, int))
         self._class_margin = np.zeros((examples, target_count(search)))
         self._warm_arms: set[str] = set()
@@ -140,7 +139,6 @@ class History:
         """Makes a round from arms of one family. Its outcomes are recorded here as it runs."""
         self.gains.clear()
         self._reset_warm_starts(np.flatnonzero(self._stale >= config.STALE_PASSES))
-        self.spent += work.passes
         self._warm_arms.update(arm.name for arm in work.arms if arm.warm)
         examples, runs = work.examples, self._runs(work)
         before = (self.margin[examples], self.had_long_run[examples])
@@ -187,7 +185,7 @@ class History:
         starts: list[np.ndarray | None] = [None] * len(rows)
         examples, versions = work.examples[rows], versions[rows]
         for which, arm in enumerate(work.arms):
-            has_start = (versions >= 0) & arm.warm | arm.from_break
+            has_start = ((versions >= 0) & arm.warm) | arm.from_break
             for row in np.flatnonzero((work.which[rows] == which) & has_start).tolist():
                 key = (int(examples[row]), int(versions[row]))
                 starts[row] = self._store.take([key])[0] if arm.warm else self._search.nearest_break(key[0])

@@ -127,7 +127,9 @@ def _in_stages(search: SearchView, budget: float, stage: Stage) -> Generator[Rou
     """Runs stages 0, 1, 2 and so on, until they stop finding breaks. Each doubling of the budget adds one."""
     needed, quiet = max(math.ceil(math.log2(budget)) + 1, 0), 0
     yield from stage(0)
-    for number in range(1, config.MOST_STAGES + needed - 1 if needed else 0):
+    if not needed:
+        return []
+    for number in range(1, config.MOST_STAGES + needed - 1):
         if not (before := search.frontier()).any():
             return []
         yield from stage(number)
@@ -136,7 +138,7 @@ def _in_stages(search: SearchView, budget: float, stage: Stage) -> Generator[Rou
         quiet = 0 if breaks > config.IGNORED_SHARE * np.count_nonzero(before) else quiet + 1
         if quiet >= needed:
             return []
-    return _about_last_stage(search, int(breaks)) if needed else []
+    return _about_last_stage(search, int(breaks))
 
 
 def _about_last_stage(search: SearchView, breaks: int) -> list[Finding]:

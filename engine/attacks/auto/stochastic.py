@@ -26,6 +26,8 @@ from jostle.engine.gradients.sources import GradientSource
 from jostle.engine.threats import Ball
 
 _SQUARE = Square(config.STOCHASTIC_SQUARE_QUERIES, rescale=True)
+# The attacks must follow the same gradient as the runs that test it on a sample, which have soft gates.
+_WIDTH = config.OPENING_WIDTHS[0]
 Margins = dict[int, float]
 """By example, the margin that the verifier measured at the end of a run."""
 
@@ -38,14 +40,14 @@ class _Opening(PGD):
 
 def main_attack(budget: float) -> PGD:
     """Returns the attack that every example gets once the source of gradients has been chosen."""
-    return PGD(config.STOCHASTIC_STEPS, math.ceil(config.STOCHASTIC_RESTARTS * budget))
+    return PGD(config.STOCHASTIC_STEPS, math.ceil(config.STOCHASTIC_RESTARTS * budget), soft_gates=_WIDTH)
 
 
 def rounds(search: SearchView, threat: Ball, budget: float) -> Rounds:
     """Opens cheaply, chooses a source of gradients on a sample of the survivors, and attacks with that."""
     masking = MaskingCheck(search)
     masking.inspect_model()
-    opening = _Opening(config.STOCHASTIC_OPENING_STEPS, 1).round(search, threat)
+    opening = _Opening(config.STOCHASTIC_OPENING_STEPS, 1, soft_gates=_WIDTH).round(search, threat)
     yield opening._replace(source=masking.best, draws=config.STOCHASTIC_OPENING_DRAWS)
 
     sample, first = _Sample(search), masking.best

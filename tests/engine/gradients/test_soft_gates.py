@@ -11,7 +11,7 @@ from jostle.engine.core.data import Inputs
 from jostle.engine.gradients import soft_gates
 from jostle.engine.gradients.activations import find_activations
 from jostle.engine.optimise.freeze import freeze
-from support import assert_breaks_hold, asset, images_for, published
+from support import assert_breaks_hold, asset, images_for, linear, published
 
 ACTIVATIONS = {
     "relu": nn.relu,
@@ -33,7 +33,7 @@ def soft_gradient(function, widths, jitter=0.0, seeds=(1, 2, 3)):
     """Returns the logits at `X` and the gradient of their sum, where every unit has a reach of 1."""
     model = jostle.Classifier(lambda _, x: function(x))
     units = soft_gates.measure_units(model, np.zeros((1, 2, 6), np.float32), 1.0, {})
-    units = [each._replace(reach=each.reach + 1) for each in units]
+    units = [each and each._replace(reach=each.reach + 1) for each in units]
     frozen, widths = freeze(model.trace(3, (6,)), platform="cpu"), jnp.array(widths)
     softness = soft_gates.Softness(widths, widths, jnp.full(3, jitter))
     wrap = soft_gates.soften(frozen.program, units, softness, jnp.ones(3), jnp.array(seeds) * 2654435)
@@ -54,10 +54,18 @@ def test_the_values_are_exact_and_the_gradient_is_each_example_s_average_slope(n
 def test_the_batch_may_be_on_any_axis_of_its_own():
     expected = soft_gradient(nn.relu, [3.0, 1.0, 2.0])[1]
     np.testing.assert_array_equal(soft_gradient(lambda x: nn.relu(x.T).T, [3.0, 1.0, 2.0])[1], expected)
+    stacked = soft_gradient(lambda x: nn.relu(jnp.stack([x, x])).mean(axis=0), [3.0, 1.0, 2.0])[1]
+    np.testing.assert_array_equal(stacked, expected)
     in_checkpoint = soft_gradient(jax.checkpoint(nn.relu), [3.0, 1.0, 2.0])[1]
     np.testing.assert_array_equal(in_checkpoint, expected)
     merged = soft_gradient(lambda x: nn.relu(x.reshape(-1, 2)).reshape(x.shape), [3.0, 1.0, 2.0])[1]
     np.testing.assert_array_equal(merged, X > 0)
+
+
+def test_a_width_of_zero_keeps_the_slope_of_a_sigmoid_at_zero():
+    np.testing.assert_allclose(
+        soft_gradient(lambda x: nn.sigmoid(x - jax.lax.stop_gradient(x)), [0.0] * 3)[1], 0.25, atol=1e-3
+    )
 
 
 def test_the_jitter_depends_on_the_example_s_own_seed():
@@ -68,7 +76,8 @@ def test_the_jitter_depends_on_the_example_s_own_seed():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: 2 * x + 1, jnp.exp, jnp.round, jostle.bpda(jnp.abs), lambda x: x * x[:, ::-1]]
+    "function",
+    [lambda x: 2 * x + 1, lambda x: 1.0 * (x > 0), jnp.round, jostle.bpda(jnp.abs), lambda x: x * x[:, ::-1]],
 )
 def test_other_operations_are_not_activations(function):
     program = jostle.Classifier(lambda _, x: function(x)).trace(3, (6,)).flat
@@ -96,6 +105,18 @@ def test_soft_gates_reach_a_unit_that_is_off_at_every_random_start():
         assert list(result.status(0.1)) == ["broken"] * 4
         assert result.robust(0.09).all()
         assert_breaks_hold(result, model, x, y)
+
+
+@pytest.mark.slow
+def test_a_stochastic_model_with_saturated_units_falls_to_its_closed_form():
+    case, threat = linear(classes=2), jostle.Linf()
+    eps, w = case.radii(threat)[1], np.diff(case.w, axis=1)
+
+    def apply(_, x, key):
+        return jnp.tanh(1e4 * (x - 0.5) @ w) + 0.01 * jax.random.normal(key, (len(x), 1))
+
+    result = jostle.evaluate(jostle.Classifier(apply, stochastic=True), case.x, case.y, threat, eps)
+    assert result.robust_accuracy() == pytest.approx(case.robust(threat, eps).mean(), abs=0.02)
 
 
 @pytest.mark.parametrize("width", [-1, np.nan, "wide"])
