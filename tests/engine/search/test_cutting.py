@@ -8,6 +8,7 @@ import pytest
 
 import jostle
 from jostle.engine.attacks import Attack, Item, RestartAttack, Round
+from jostle.engine.attacks.kernel import MAX_KNOBS
 from jostle.engine.attacks.registry import ATTACKS
 from jostle.engine.search import cutting, layout
 from support import bumpy
@@ -34,7 +35,7 @@ def test_blocks_give_every_pair_the_attacks_runs(name, first, capacity):
         for example, radius, restart, row in zip(runs.example, runs.eps, runs.restart, rows, strict=True):
             made[example].append((radius, restart, block.runs.rank[row], *block.runs.knobs[row]))
     listed = [run for run in attack.runs(SEARCH, jostle.Linf()) if run.restart >= first]
-    knobs = [np.pad(np.float32(run.knobs), (0, 8 - len(run.knobs))) for run in listed]
+    knobs = [np.pad(np.float32(run.knobs), (0, MAX_KNOBS - len(run.knobs))) for run in listed]
     expected = [
         (eps, run.restart, run.rank, *each)
         for run, each in zip(listed, knobs, strict=True)
