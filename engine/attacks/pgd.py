@@ -46,7 +46,7 @@ STEP_RULES = ("steepest", "sign", "normalised")
 # Soft gates narrow as this power of the share of the run that is left. A high power spends some steps at
 # every order of magnitude, so that the first width matters little.
 _ANNEALING_POWER = 4
-# The first activation starts this many times wider than the last, which did best across the models tried.
+# The first activation starts this many times wider than the last. The best ratio differs by model.
 _TAPER = 3.0
 
 

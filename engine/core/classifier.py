@@ -51,12 +51,9 @@ class Trace:
     @functools.cached_property
     def flat(self) -> ClosedJaxpr:
         """The program with no nested `jit`, and with no `jax.checkpoint` unless it is too large for that."""
-        values = (
-            sum(jaxprs.result_sizes(self.program.jaxpr)) / jaxprs.avals(self.program.jaxpr.invars)[0].shape[0]
-        )
-        return jaxprs.flatten(
-            self.program, jaxprs.without_checkpoints if values < _MOST_VALUES else jaxprs.bind
-        )
+        batch = self.outputs.logits.shape[0]
+        is_small = sum(jaxprs.result_sizes(self.program.jaxpr)) < _MOST_VALUES * batch
+        return jaxprs.flatten(self.program, jaxprs.without_checkpoints if is_small else jaxprs.bind)
 
     def unflatten(self, leaves: Sequence[Any]) -> Outputs:
         """Arranges the results of `program` as `Outputs`."""

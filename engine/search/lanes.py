@@ -131,11 +131,9 @@ class Stepper:
             return jax.vmap(threat.sample)(keys, x, oracle.source.smoothing_radius * tasks.eps)
 
         def soften(program: ClosedJaxpr) -> Any:
-            softness, seeds = (
-                jax.vmap(self.kernel.softness)(tasks, index),
-                jax.random.key_data(run_keys)[:, 0],
-            )
-            return soft_gates.soften(program, controls.units, softness, tasks.eps, seeds.astype(jnp.int32))
+            softness = jax.vmap(self.kernel.softness)(tasks, index)
+            seeds = jax.random.key_data(run_keys)[:, 0].astype(jnp.int32)
+            return soft_gates.soften(program, controls.units, softness, tasks.eps, seeds)
 
         request = (score, self.kernel.uses_gradient, near, soften if controls.units else None)
         answer = oracle.ask(weights, x, model_keys, controls.draws, *request)

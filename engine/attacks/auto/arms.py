@@ -82,9 +82,9 @@ PROBE = Arm("rival probe", _PGD, config.PROBE_QUERIES, [_TO_MARGIN._replace(rand
 FOLLOW_UP = Arm("targeted PGD", _PGD, config.OPENING_QUERIES, [_TO_MARGIN], brief=True)
 _GENTLE = [noisy_pgd.Knobs(config.FROM_BREAK_NOISE, config.FROM_BREAK_STEP, random_start=False)]
 FROM_BREAK = Arm("PGD from a break", _NOISY, config.FROM_BREAK_QUERIES, _GENTLE, from_break=True, brief=True)
-# The next three test the gradients. Soft gates would hide that the true one is zero, so the first has none.
+# This tests whether the true gradient is zero, which soft gates would hide.
 TRUE_GRADIENT = Arm("true gradient probe", _PGD, config.PROBE_QUERIES, [pgd.Knobs(_PROBABILITY)], brief=True)
-# The others compare them with their own reverse, and with other sources of gradients.
+# The next two test the gradients: against their own reverse, and against other sources of gradients.
 _BACKWARDS = [_TO_PROBABILITY._replace(step_fraction=-_TO_PROBABILITY.step_fraction)]
 REVERSED = Arm("reversed PGD", _PGD, config.OPENING_QUERIES, _BACKWARDS, brief=True)
 TRIAL = Arm("trial PGD", _PGD, config.SHORT_QUERIES, [_TO_PROBABILITY])
