@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jostle.engine.attacks.apgd_common import Iterate, percent_of_steps
+from jostle.engine.attacks.apgd_common import Iterate, LossKnobKernel, percent_of_steps
 from jostle.engine.attacks.apgd_l1 import L1APGDKernel, ShrinkingL1APGDKernel
 from jostle.engine.attacks.base import RestartAttack
 from jostle.engine.attacks.kernel import Kernel, Reply, Task, tree_where
@@ -34,7 +34,7 @@ from jostle.engine.attacks.pgd import pgd_step
 from jostle.engine.attacks.view import SearchView
 from jostle.engine.attacks.work import Round
 from jostle.engine.core.errors import require_choice
-from jostle.engine.core.losses import ALL, LOSSES, loss_by_number
+from jostle.engine.core.losses import ALL, LOSSES
 from jostle.engine.threats import Ball
 
 
@@ -66,19 +66,13 @@ class APGDState(NamedTuple):
     checked_loss: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class APGDKernel(Kernel[APGDState]):
-    """Auto-PGD for Linf and L2. Its one knob is an index into `LOSSES`, and is among `losses`."""
-
-    losses: tuple[int, ...] = ALL
+class APGDKernel(LossKnobKernel[APGDState]):
+    """Auto-PGD for Linf and L2."""
 
     def init(self, threat: Ball, task: Task, classes: int) -> APGDState:
         x, zero = threat.sample(task.key, task.x, task.eps), jnp.zeros((), jnp.int32)
         best, window = Iterate.unqueried(x), percent_of_steps(task, 22)
         return APGDState(x, x, best, 2 * task.eps, -best.loss, zero, zero, window, jnp.array(True), best.loss)
-
-    def loss(self, task: Task, state: APGDState, number: Array, logits: Array, aux: Any) -> Array:
-        return loss_by_number(task.knobs[0], logits, task.loss_classes, task.scale, self.losses)
 
     def step(self, threat: Ball, task: Task, state: APGDState, reply: Reply) -> APGDState:
         current = Iterate(state.x, reply.loss, reply.gradient)

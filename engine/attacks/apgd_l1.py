@@ -11,16 +11,14 @@ run continues from the best iterate. Otherwise the step size is divided by 1.5, 
 The losses and the early stopping depart from the authors' code as `apgd.py` describes.
 """
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jostle.engine.attacks.apgd_common import Iterate, percent_of_steps
-from jostle.engine.attacks.kernel import Kernel, Reply, Task, tree_where
-from jostle.engine.core.losses import ALL, loss_by_number
+from jostle.engine.attacks.apgd_common import Iterate, LossKnobKernel, percent_of_steps
+from jostle.engine.attacks.kernel import Reply, Task, tree_where
 from jostle.engine.threats import Ball
 from jostle.engine.threats.solvers import bisect
 
@@ -35,19 +33,13 @@ class L1APGDState(NamedTuple):
     support: Array
 
 
-@dataclasses.dataclass(frozen=True)
-class L1APGDKernel(Kernel[L1APGDState]):
-    """l1-APGD at a fixed radius. Its one knob is an index into `LOSSES`, and is among `losses`."""
-
-    losses: tuple[int, ...] = ALL
+class L1APGDKernel(LossKnobKernel[L1APGDState]):
+    """l1-APGD at a fixed radius."""
 
     def init(self, threat: Ball, task: Task, classes: int) -> L1APGDState:
         radius, features = self._radius(task, jnp.zeros(())), jnp.float32(task.x.size)
         x = threat.project(task.x, task.x + jax.random.normal(task.key, task.x.shape, task.x.dtype), radius)
         return L1APGDState(x, Iterate.unqueried(x), radius, 0.2 * features, features)
-
-    def loss(self, task: Task, state: L1APGDState, number: Array, logits: Array, aux: Any) -> Array:
-        return loss_by_number(task.knobs[0], logits, task.loss_classes, task.scale, self.losses)
 
     def step(self, threat: Ball, task: Task, state: L1APGDState, reply: Reply) -> L1APGDState:
         radius, next_radius = self._radius(task, reply.number), self._radius(task, reply.number + 1)
