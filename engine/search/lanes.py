@@ -57,12 +57,15 @@ class LaneStats(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """The kernel's state, and what the search keeps track of beside it."""
+    """The kernel's state, and what the search keeps track of beside it.
+
+    `last_loss` is None for a kernel that uses gradients, so that a loss which it never reads is not computed.
+    """
 
     state: Any
     best_x: Array
     best_pose: Array | None
-    last_loss: Array
+    last_loss: Array | None
     stats: LaneStats
 
 
@@ -111,7 +114,8 @@ class Stepper:
             no, zero, infinity = jnp.zeros((), bool), jnp.zeros((), jnp.int32), jnp.float32(jnp.inf)
             stats = LaneStats(zero, ~no, no, no, -infinity, -infinity, no, jnp.float32(0), infinity, zero)
             state = self.kernel.init(threat, _with_key(task, 0), self.classes)
-            return Lane(state, task.x, self.kernel.pose(state), infinity, stats)
+            last_loss = None if self.kernel.uses_gradient else infinity
+            return Lane(state, task.x, self.kernel.pose(state), last_loss, stats)
 
         return jax.vmap(one)(tasks)
 
@@ -217,7 +221,7 @@ class Stepper:
         )
         queried = (x_adv, self.kernel.pose(lane.state))
         best_x, best_pose = tree_where(better, queried, (lane.best_x, lane.best_pose))
-        return Lane(state, best_x, best_pose, answer.loss, stats)
+        return Lane(state, best_x, best_pose, None if self.kernel.uses_gradient else answer.loss, stats)
 
 
 def _with_floor(logits: Array) -> Array:

@@ -150,12 +150,8 @@ class Runner:
         judge = Judge(work.kernel, self._threat, self._state, self._verifier, self._passes)
         with _on_lanes():
             workers = self._prepare(work, precision, layout, dealer, judge)
-        cost = work.source.passes(work.draws, work.kernel.uses_gradient)
         timings, draws = self._timings(work, precision), work.draws
-
-        def note_step(seconds: float) -> None:
-            timings.note_step(layout, seconds / draws)
-
+        cost = work.source.passes(draws, work.kernel.uses_gradient)
         if layout in timings.step_seconds:
             for worker in workers:
                 worker.step_seconds = draws * timings.step_seconds[layout]
@@ -163,7 +159,7 @@ class Runner:
         with concurrent.futures.ThreadPoolExecutor(len(workers)) as executor:
             try:
                 pending = futures = {
-                    executor.submit(self._drive, worker, cost, note_step) for worker in workers
+                    executor.submit(self._drive, worker, cost, timings, draws) for worker in workers
                 }
                 while pending:
                     yield dealer.done
@@ -257,7 +253,7 @@ class Runner:
         self._note(REWRITE_DIFFERS)
         return model.cached(("frozen", batch, shape), lambda: as_given(model.trace(batch, shape)))
 
-    def _drive(self, worker: Worker, cost: tuple[int, int], note_step: Callable[[float], None]) -> None:
+    def _drive(self, worker: Worker, cost: tuple[int, int], timings: Timings, draws: int) -> None:
         """Sends one pool on trips until the work runs out. `cost` is a query's passes each way."""
         with _on_lanes():
             while not self._stop.is_set() and (effort := worker.trip()):
@@ -269,7 +265,7 @@ class Runner:
                     self.spent.stepping_seconds = self._stepping.seconds
                     self.queries += effort.queries
                     if effort.lane_steps:
-                        note_step(worker.step_seconds)
+                        timings.note_step(worker.layout, worker.step_seconds / draws)
 
     def _note(self, finding: Finding) -> None:
         if finding not in self._state.findings:
