@@ -21,26 +21,26 @@ def unmasked(logits: np.ndarray) -> np.ma.MaskedArray:
     >>> unmasked(np.array([[1, 3, -1e9, 2]])).mask.tolist()
     [[False, False, True, False]]
     """
-    values = np.where(np.isfinite(logits), logits, np.nan).astype(np.float64)
-    falling = -np.sort(-values, axis=1)
-    behind, gaps = falling[:, :1] - falling[:, :-1], -np.diff(falling, axis=1)
+    values = np.where(np.isfinite(logits), logits, np.nan)
+    falling = np.negative(np.sort(-values, axis=1), dtype=np.float64)
+    behind, gaps = falling[:, :1] - falling[:, :-1], falling[:, :-1] - falling[:, 1:]
     # Two classes can be close by chance, so their range counts as at least the typical top-two gap.
     leads = np.min(gaps, axis=1, where=(behind == 0) & (gaps > 0), initial=np.inf)
     typical = np.median(leads[leads < np.inf]) if np.any(leads < np.inf) else 0
     wide = (behind > 0) & (gaps > _MASK_GAP * np.maximum(behind, typical))
     lowest = np.max(falling[:, :-1], axis=1, where=wide, initial=-np.inf, keepdims=True)
-    return np.ma.masked_array(values, ~(values >= lowest))
+    return np.ma.masked_array(values, ~(values >= lowest), np.float64)
 
 
-def scales(logits: np.ndarray) -> np.ndarray:
-    """Returns what to divide each example's logits by to bring them to a typical size."""
-    spread = unmasked(logits).std(axis=1).filled(0)
+def scales(values: np.ma.MaskedArray) -> np.ndarray:
+    """Returns what to divide each example's `unmasked` logits by to bring them to a typical size."""
+    spread = values.std(axis=1).filled(0)
     return np.where(spread > 0, spread / _TYPICAL_SPREAD, 1)
 
 
-def sizes(logits: np.ndarray) -> np.ndarray:
-    """Returns the magnitude of each example's logits, to which their rounding errors are proportional."""
-    return np.asarray(np.ma.abs(unmasked(logits)).max(axis=1).filled(0))
+def sizes(values: np.ma.MaskedArray) -> np.ndarray:
+    """Returns the magnitude of each example's `unmasked` logits. Rounding errors are proportional to it."""
+    return np.asarray(np.abs(values.data).max(axis=1, where=~values.mask, initial=0))
 
 
 def rows_differ(logits: np.ndarray, others: np.ndarray, share: float) -> np.ndarray:

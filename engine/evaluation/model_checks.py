@@ -17,8 +17,9 @@ _BATCH_TOLERANCE = 1e-3
 # In float32, cross-entropy loses the label's term at a margin of 17, and its whole gradient at about 100.
 ROUNDING_MARGIN, _SATURATING_MARGIN = 17.0, 80.0
 _OFFSET_TO_SPREAD = 500.0
-# What is typical of the logits is judged from at most this many examples, evenly spaced.
-_TYPICAL_OF = 10_000
+# What is typical of the logits is judged from evenly spaced examples: about this many values, but no fewer
+# than this many examples.
+_TYPICAL_VALUES, _TYPICAL_EXAMPLES = 100_000, 16
 UNDECLARED_RANDOMNESS = Finding(
     "randomness",
     "warn",
@@ -67,7 +68,8 @@ def about_accuracy(correct: np.ndarray, classes: int, recorded: float | None) ->
 
 def about_logits(logits: np.ndarray) -> Iterator[Finding]:
     """Reports logits that are scaled or shifted far enough to fool other tools."""
-    values = unmasked(logits[:: math.ceil(len(logits) / _TYPICAL_OF)])
+    stride = max(min(logits.size // _TYPICAL_VALUES, len(logits) // _TYPICAL_EXAMPLES), 1)
+    values = unmasked(logits[::stride])
     values = values[values.count(axis=1) > 1]
     if not len(values):
         return

@@ -7,7 +7,7 @@ import numpy as np
 from jostle.engine.core.classifier import Classifier
 from jostle.engine.core.epsilons import format_epsilon
 from jostle.engine.core.errors import InputError
-from jostle.engine.core.logits import ROUNDING, sizes
+from jostle.engine.core.logits import ROUNDING, sizes, unmasked
 from jostle.engine.evaluation.clean_pass import build_verifier
 from jostle.engine.gradients.reinterpret import with_fresh_draws
 from jostle.engine.results.result import Result, Status
@@ -53,7 +53,7 @@ def _checks(result: Result, verifier: Verifier, index: np.ndarray) -> Iterator[t
         tolerance = 5 * (0.5 / draws) ** 0.5
     x = result.data.inputs.read(index)
     scores = verifier.scores(x, verifier.keys(index, "score"), draws)
-    clean, rounding = verifier.verdicts(index, x, scores), ROUNDING * sizes(scores.logits[:, 0])
+    clean, rounding = verifier.verdicts(index, x, scores), ROUNDING * sizes(unmasked(scores.logits[:, 0]))
     # A break's margin may be so small that other hardware rounds it the other way, which is allowed.
     can_tie = (clean.margin < -rounding) & (not result.stochastic)
     correct = clean.correct

@@ -25,20 +25,23 @@ def find_originals(logits: np.ndarray) -> np.ndarray:
     [0, 1, 0, 1]
     """
     originals = np.arange(logits.shape[1])
-    values = logits[~np.isnan(logits).any(axis=1)].astype(np.float64)
-    if not len(values):
+    rows = logits[~np.isnan(logits).any(axis=1)]
+    if not len(rows):
         return originals
-    usable = np.flatnonzero(np.isfinite(values).all(axis=0) & ~unmasked(values).mask.all(axis=0))
-    changes, error = values[:, usable] - values[0, usable], _ROUNDING * np.abs(values[:, usable]).max(axis=0)
+    usable = np.flatnonzero(np.isfinite(rows).all(axis=0) & ~unmasked(rows).mask.all(axis=0))
+    values = rows.take(usable, axis=1)
+    changes = np.subtract(values, values[0], dtype=np.float64)
+    error = _ROUNDING * np.abs(values).max(axis=0).astype(np.float64)
     # Two constant logits match by accident, so they count only if one of them is ever the prediction.
-    informative = (np.ptp(changes, axis=0) > _VARIATION * error) | np.isin(usable, values.argmax(axis=1))
+    informative = (np.ptp(changes, axis=0) > _VARIATION * error) | np.isin(usable, rows.argmax(axis=1))
     informative |= len(values) == 1
     # Sorting by an arbitrary projection of the changes puts classes that move together side by side.
     order = np.argsort(np.cos(np.arange(len(values))) @ changes, kind="stable")
-    alike = np.abs(np.diff(changes[:, order])).max(axis=0) <= error[order][1:] + error[order][:-1]
-    for group in map(np.sort, np.split(order, np.flatnonzero(~alike) + 1)):
-        leader = group[values[0, usable[group]].argmax()] if len(group) > 1 else None
-        if leader is not None and informative[leader]:
+    alike = np.abs(np.diff(changes.take(order, axis=1))).max(axis=0) <= error[order][1:] + error[order][:-1]
+    ends = np.flatnonzero(np.diff(alike, prepend=False, append=False))
+    for first, last in ends.reshape(-1, 2):
+        group = np.sort(order[first : last + 1])
+        if informative[leader := group[values[0, group].argmax()]]:
             originals[usable[group]] = usable[leader]
     return originals
 

@@ -17,7 +17,7 @@ from jostle.engine.core.array_store import ArrayStore
 from jostle.engine.core.data import Dataset
 from jostle.engine.core.errors import InputError
 from jostle.engine.core.findings import Finding
-from jostle.engine.core.logits import ROUNDING, scales, sizes
+from jostle.engine.core.logits import ROUNDING, scales, sizes, unmasked
 from jostle.engine.gradients.sources import GradientSources
 from jostle.engine.search.block import first_break
 from jostle.engine.threats import Criterion
@@ -85,7 +85,8 @@ class SearchState:
         self.findings: list[Finding] = []
         self.clean_logits = _read_only(clean_logits)
         self.clean_margin = _read_only(criterion.judge(clean_logits, data.goal_classes)[1])
-        self.scale, self.size = scales(clean_logits), sizes(clean_logits)
+        values = unmasked(clean_logits)
+        self.scale, self.size = scales(values), sizes(values)
         self.classes: int = clean_logits.shape[1]
         self.unmasked_classes = max(int(np.any(clean_logits != -np.inf, axis=0).sum()), 2)
         self.targeted = criterion.targeted
