@@ -125,19 +125,16 @@ class Pool:
 
     def __init__(self, stepper: Stepper, layout: Layout) -> None:
         self.stepper, self._layout = stepper, layout
+        # Both programs start lanes, and with this they share one trace of it.
+        self._start = jax.jit(stepper.start, inline=True)
         self.advance = layout.program(
             self._advance, whole=5, split=2, options=stepper.oracle.compiler_options, donate_argnums=5
         )
         self.empty = layout.program(self._empty, whole=3, split=0)
 
-    def _tasks(self, threat: Threat, inputs: Array, table: TaskTable, position: Array) -> Task:
-        return jax.vmap(functools.partial(table.task, threat, inputs))(jnp.maximum(position, 0))
-
     def _empty(self, threat: Threat, inputs: Array, table: TaskTable) -> PoolState:
         position = jnp.full(self._layout.per_device, FREE, jnp.int32)
-        shapes = jax.eval_shape(
-            lambda: self.stepper.start(threat, self._tasks(threat, inputs, table, position))
-        )
+        shapes = jax.eval_shape(self._start, threat, _tasks(threat, inputs, table, position))
         lanes = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
         totals = Totals(*(jnp.full((len(table.row), *blank.shape), blank) for blank in _NO_RUNS))
         return PoolState(lanes, position, totals)
@@ -165,8 +162,8 @@ class Pool:
             (lanes, position, totals), trip, waited = carry
             position, starting, free = _refill(queue, counts._replace(next=trip.next), table, position)
             started = jnp.clip(counts.end - trip.next, 0, free)
-            tasks = self._tasks(threat, inputs, table, position)
-            lanes = select(starting, self.stepper.start(threat, tasks), lanes)
+            tasks = _tasks(threat, inputs, table, position)
+            lanes = select(starting, self._start(threat, tasks), lanes)
             step = functools.partial(self.stepper.step, weights, threat, controls, tasks)
             at_first, most = size - free - trip.held + started, counts.max_steps - trip.steps
             stepped, steps, queries, running = _step_until_idle(step, lanes, at_first, most)
@@ -185,6 +182,12 @@ class Pool:
         )
         first = jnp.min(jnp.where(state.lanes.stats.running, state.position, MAX_POSITIONS))
         return state, jnp.stack(trip._replace(first=first))[None]
+
+
+@functools.partial(jax.jit, inline=True)
+def _tasks(threat: Threat, inputs: Array, table: TaskTable, position: Array) -> Task:
+    """Returns each lane's task. The pools of all kernels share one trace of this."""
+    return jax.vmap(functools.partial(table.task, threat, inputs))(jnp.maximum(position, 0))
 
 
 def _refill(queue: Queue, counts: Counts, table: TaskTable, position: Array) -> tuple[Array, Array, Array]:
