@@ -20,6 +20,8 @@ _cache = tempfile.TemporaryDirectory()
 os.environ["XDG_CACHE_HOME"] = _cache.name
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", _cache.name)
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+# Tracing makes many small objects, and collecting them at Python's usual pace takes 7% of the time.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

@@ -84,9 +84,8 @@ def test_a_component_beside_its_twin(capsys):
     assert 50 < ours <= theirs + 2 < 100
 
 
-@pytest.mark.parametrize(
-    ("case", "survivors"), [pytest.param("resnet2b", 64, marks=pytest.mark.long), ("cifar10_pgd", 155)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("case", "survivors"), [("resnet2b", 64), ("cifar10_pgd", 155)])
 def test_the_default_attack_beside_a_recorded_autoattack(case, survivors, capsys):
     asset()
     pytest.importorskip("torch")
