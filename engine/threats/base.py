@@ -45,7 +45,7 @@ class Threat:
         arrays: A class attribute that names the subclass's fields which hold arrays. They are passed to the
             attack as data, so changing one compiles nothing.
         schedule: A class attribute that names the plan of the default attack: "ball", "pixels", "patch",
-            "grid" or "poses". With None, the default attack refuses the threat.
+            "grid", "poses" or "random poses". With None, the default attack refuses the threat.
         on_pixels: A class attribute that says whether an input with three axes is read as (height, width,
             channels). If so, models that may take another layout are refused.
     """
@@ -226,7 +226,8 @@ class Posed(Threat, abc.ABC):
     """A threat on images whose adversarial inputs are determined by three numbers, called the pose.
 
     `Spatial` (an angle and two shifts) and `UniversalPatch` (a row and a column) are examples. The default
-    attack tries every pose of a grid, so it needs no gradients. A posed threat takes no mask.
+    attack tries every pose of a grid and then random poses, so it needs no gradients. If the grid holds all
+    the poses, set the class attribute `schedule` to "grid". A posed threat takes no mask.
 
     A subclass supplies `grid_size`, `grid_pose`, `random_pose` and `apply` in JAX, for the attacks. It also
     supplies `measure` in NumPy, for the verifier. That should rebuild each input from its pose, without
@@ -234,7 +235,7 @@ class Posed(Threat, abc.ABC):
     with zeros if you need fewer numbers. `Threat` lists the rules for every subclass.
     """
 
-    schedule = "grid"
+    schedule = "random poses"
     on_pixels = True
 
     def bind(self, shape: tuple[int, ...], epsilons: Sequence[float] = ()) -> Self:

@@ -90,6 +90,7 @@ class UniversalPatch(Posed):
     seen: frozenset[bytes] = dataclasses.field(default=frozenset(), repr=False, metadata={"parameter": False})
 
     arrays = ("content",)
+    schedule = "grid"
     measure = distances.pasted_side
 
     def to_arrays(self) -> dict[str, Any]:

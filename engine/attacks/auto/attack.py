@@ -60,6 +60,7 @@ SCHEDULES: dict[str | None, Schedule] = {
         schedules.grid, lambda search, threat, _: Grid().expected_queries(search, threat), False
     ),
     "poses": Schedule(schedules.poses, needs_scores=False),
+    "random poses": Schedule(schedules.random_poses, needs_scores=False),
 }
 """What the default attack runs under a threat, by the threat's `schedule`."""
 

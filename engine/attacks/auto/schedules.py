@@ -16,7 +16,7 @@ import numpy as np
 from jostle.engine.attacks.auto import config
 from jostle.engine.attacks.auto.masking import MaskingCheck, no_reliable_gradient
 from jostle.engine.attacks.base import Attack, Rounds, RoundsOnly, Summary
-from jostle.engine.attacks.grid import Grid
+from jostle.engine.attacks.grid import POSES_PER_RUN, Grid, WorstOf
 from jostle.engine.attacks.label_only import LabelOnly
 from jostle.engine.attacks.patch_pgd import PatchPGD, PatchSurvey
 from jostle.engine.attacks.pgd import PGD
@@ -51,11 +51,15 @@ def grid(search: SearchView, threat: Posed, budget: float) -> Rounds:
     return Grid().rounds(search, threat)
 
 
-def poses(search: SearchView, threat: Posed, budget: float) -> Rounds:
-    """The grid, and then searches between its poses."""
+def between_poses(attack: Attack, search: SearchView, threat: Posed, budget: float) -> Rounds:
+    """The grid, and then stages of an attack that tries poses off the grid."""
     yield Grid().round(search, threat)
-    stage = functools.partial(_doubled, PoseSearch(config.POSE_RESTARTS), search=search, threat=threat)
+    stage = functools.partial(_doubled, attack, search=search, threat=threat)
     return Summary((yield from _in_stages(search, budget, stage)))
+
+
+poses = functools.partial(between_poses, PoseSearch(config.POSE_RESTARTS))
+random_poses = functools.partial(between_poses, WorstOf(POSES_PER_RUN, config.POSE_RESTARTS))
 
 
 def pixels(search: SearchView, threat: L0, budget: float) -> Rounds:

@@ -182,3 +182,32 @@ def test_what_could_not_be_saved_is_refused_before_the_attack(own):
         jostle.evaluate(case.model, case.x, case.y, Clashing(), 0.01)
     with pytest.raises(jostle.InputError, match="finite number"):
         jostle.evaluate(case.model, case.x, case.y, jostle.Linf(), 0.01, criterion=own[1](np.inf))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Brightness(jostle.Posed):
+    """Its grid has only the two extreme offsets."""
+
+    def apply(self, x, pose):
+        return x + pose[0]
+
+    def grid_size(self, shape):
+        return 2
+
+    def grid_pose(self, shape, number, eps):
+        return eps * (2 * number - 1) * np.float32([1, 0, 0])
+
+    def random_pose(self, shape, key, eps):
+        return eps * jax.random.uniform(key, minval=-1) * np.float32([1, 0, 0])
+
+    def measure(self, x, x_adv, poses):
+        offsets = (x_adv - x).reshape(len(x), -1)
+        return np.where(np.abs(offsets - poses[:, :1]).max(axis=1) < 1e-6, np.abs(poses[:, 0]), np.inf)
+
+
+def test_the_default_attack_finds_a_pose_between_those_of_the_grid():
+    # The model is wrong where the mean brightness is from 0.59 to 0.61.
+    model = jostle.Classifier(lambda _, x: (abs(x.mean(axis=(1, 2, 3)) - 0.6) - 0.01)[:, None] * np.eye(2)[0])
+    x, y = np.float32([0.5, 0.7, 0.3])[:, None, None, None] * np.ones((1, 8, 8, 1)), [0, 0, 0]
+    assert jostle.evaluate(model, x, y, Brightness(), 0.2, attack="grid").robust().all()
+    assert jostle.evaluate(model, x, y, Brightness(), 0.2).robust().tolist() == [False, False, True]
