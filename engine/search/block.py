@@ -127,11 +127,15 @@ class Ledger:
         other.limit = self.limit
         return other
 
+    def known(self) -> np.ndarray:
+        """Returns the positions of the outcomes that have been added and not yet taken."""
+        return np.concatenate([part.position for part in self._pending])
+
     def skip_known(self) -> None:
         """Stops wanting the pairs whose only run has an outcome here."""
         if self.block.count == 1:
             self.limit = self.limit.copy()
-            self.limit[np.concatenate([part.position for part in self._pending])] = -1
+            self.limit[self.known()] = -1
 
     def take(self, end: int) -> Outcomes:
         """Removes and returns the outcomes before the position `end`, in order.

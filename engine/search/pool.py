@@ -82,7 +82,7 @@ class Counts(NamedTuple):
         end: The number after that of the last.
         more: Whether the host has further runs to deal.
         reported: Whether the host has read the totals, which then start again.
-        new_block: Whether `Totals.best` starts again too.
+        new_block: Whether `Totals.best` starts again too, and every lane is freed.
         max_steps: Return after this many steps at the latest.
     """
 
@@ -207,7 +207,8 @@ def _apply(queue: Queue, counts: Counts, table: TaskTable, state: PoolState) -> 
     """
     lanes, position, totals = state
     stats, wanted = lanes.stats, position <= queue.limit[lax.rem(position, table.pairs)]
-    running = (stats.running | queue.resume) & wanted
+    # Lanes that an abandoned block left running have no run in the next one.
+    running = (stats.running | queue.resume) & wanted & (counts.new_block == 0)
     score, promising = jnp.where(queue.resume, -jnp.inf, stats.score), stats.promising & ~queue.resume
     lanes = lanes._replace(stats=stats._replace(running=running, score=score, promising=promising))
     again = Totals(*[counts.reported] * len(totals))._replace(best=counts.new_block)

@@ -147,8 +147,7 @@ class Scheduler:
             addresses, recalled = journal.addresses(work, block) if journal else np.zeros(0), NO_OUTCOMES
             if self._replaying:
                 recalled = self._exchange(journal.recall(addresses, ledger.block) if journal else NO_OUTCOMES)
-                ledger.add(recalled, self._state.cancels(recalled))
-                ledger.skip_known()
+                self._preload(ledger, recalled)
             self._run_block(
                 work, precision, ledger, functools.partial(commit, rows, addresses, recalled.position)
             )
@@ -195,25 +194,40 @@ class Scheduler:
     def _run_block(self, work: Round, precision: str, ledger: Ledger, commit: Commit, start: int = 0) -> None:
         """Makes a block's runs from a position on, and commits them in order as they end.
 
-        If a reduced precision gives NaN or dead gradients, the rest of the block is made in float32.
+        If a reduced precision gives NaN or dead gradients, runs are made again in float32. Where each pair
+        has one run, those are the runs that failed. Otherwise they are the rest of the block, since only the
+        totals of its runs are known.
         """
         block, committed, spoiled = ledger.block, start, False
+        # Runs that were recalled from the journal have been through this test before.
+        settled = ledger.known()
         make = self._waves if self._hosts.count > 1 else self.runner.run
         # Closing the generator stops its workers.
         with contextlib.closing(make(work, precision, ledger, range(start, block.size))) as progress:
             for end in progress:
-                if end > committed:
+                if end > committed and not spoiled:
                     outcomes = ledger.take(end)
-                    if spoiled := precision != FULL and self._rounding_may_have_spoiled(outcomes):
-                        break
-                    commit(outcomes, committed := end)
-                    ledger.cancel(~self._state.are_unbroken(block.examples, block.eps))
+                    if spoiled := precision != FULL and bool(self._maybe_spoiled(outcomes, settled).any()):
+                        ledger.add(outcomes, self._state.cancels(outcomes))
+                    else:
+                        commit(outcomes, committed := end)
+                        ledger.cancel(~self._state.are_unbroken(block.examples, block.eps))
+                if spoiled and block.count > 1:
+                    break
                 self._tick()
         if spoiled:
-            self._run_block(work, FULL, self._ledger(block, FULL), commit, committed)
+            rest, again = ledger.take(block.size), self._ledger(block, FULL)
+            sound = rest.found if block.count > 1 else ~self._maybe_spoiled(rest, settled)
+            self._preload(again, tables.take(rest, sound))
+            self._run_block(work, FULL, again, commit, committed)
 
-    def _rounding_may_have_spoiled(self, outcomes: Outcomes) -> bool:
-        """Whether a run on an example that stays unbroken saw NaN, or the example only zero gradients."""
+    def _preload(self, ledger: Ledger, outcomes: Outcomes) -> None:
+        """Gives a new ledger the outcomes of runs that have already been made."""
+        ledger.add(outcomes, self._state.cancels(outcomes))
+        ledger.skip_known()
+
+    def _maybe_spoiled(self, outcomes: Outcomes, settled: np.ndarray) -> np.ndarray:
+        """Whether each run saw NaN, or its example only zero gradients, and the example stays unbroken."""
         signal = self._state.searched_radius()
         np.maximum.at(signal, outcomes.example[outcomes.had_signal], outcomes.eps[outcomes.had_signal])
         failed = (
@@ -221,7 +235,8 @@ class Scheduler:
             | (outcomes.bad_gradients > 0)
             | (signal[outcomes.example] < outcomes.eps)
         )
-        return bool(np.any(failed & ~np.isin(outcomes.example, outcomes.example[outcomes.broke])))
+        broken = np.isin(outcomes.example, outcomes.example[outcomes.broke])
+        return np.asarray(failed & ~broken & ~np.isin(outcomes.position, settled))
 
     def _waves(self, work: Round, precision: str, ledger: Ledger, positions: range) -> Generator[int]:
         """Deals each wave to the hosts in proportion to their lanes. Yields the position that is done."""

@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jostle.engine.core import jaxprs
 from jostle.engine.evaluation.devices import about_fallback
 from jostle.engine.gradients.masking_ops import find_masking_ops
 from jostle.engine.optimise.precision import faster_on, first_faithful, frozen_at
+from jostle.engine.search.runner import Runner
+from jostle.engine.search.scheduler import Scheduler
 from jostle.engine.verify.verifier import Verifier
 from support import assert_breaks_hold
 
@@ -189,3 +192,50 @@ def test_an_unused_tpu_of_a_newer_kind_is_reported(vendor, warnings, tmp_path, m
         "jostle.engine.evaluation.devices.jax", SimpleNamespace(config=SimpleNamespace(jax_platforms=None))
     )
     assert len(list(about_fallback("cpu"))) == warnings
+
+
+def with_a_spoiled_example(examples):
+    """A linear model whose gradient has a NaN on the first example, in any precision; and its best margins."""
+    random = np.random.default_rng(0)
+    w, x = random.normal(size=(8, 2)).astype(np.float32), random.uniform(0.1, 0.8, (examples, 8))
+    x[0] = 0.95
+    model = jostle.Classifier(lambda w, x: x @ w + 0 * jnp.sqrt(jnp.maximum(0.9 - x[:, :1], 0)), w)
+    slope = w[:, 1] - w[:, 0]
+    return model, x, (x @ w).argmax(axis=1), 0.03 * np.abs(slope).sum() - np.abs(x @ slope)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jostle.EvaluationWarning")
+def test_only_the_spoiled_run_is_repeated_and_a_resumed_run_repeats_none(monkeypatch, tmp_path):
+    model, x, y, best = with_a_spoiled_example(40)
+    made, run = [], Runner.run
+
+    def counted(self, work, precision, ledger, positions):
+        made.append((precision, len(ledger.wanted(positions.start).live)))
+        return run(self, work, precision, ledger, positions)
+
+    monkeypatch.setattr(Runner, "run", counted)
+    call = functools.partial(jostle.evaluate, model, x, y, jostle.Linf(), 0.03, precision="bfloat16")
+    with monkeypatch.context() as patch:
+        patch.setattr(Scheduler, "finish", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            call(budget=0.01, out=tmp_path)
+    assert made[:2] == [("bfloat16", 40), ("float32", 1)]
+    made.clear()
+    np.testing.assert_array_equal(call(budget=0.01, out=tmp_path).status() == "broken", best > 0)
+    assert not any(runs for _, runs in made)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jostle.EvaluationWarning")
+def test_runs_of_an_abandoned_block_do_not_continue_in_the_next(monkeypatch, tmp_path):
+    model, x, y, best = with_a_spoiled_example(40)
+    monkeypatch.setattr("jostle.engine.search.layout.LEAST_CAPACITY", 1)
+    # With a folder, every trip is reported. Short ones leave lanes running when that example is noticed.
+    monkeypatch.setattr("jostle.engine.search.worker._TRIP_SECONDS", (1e-3, 1e-3))
+    monkeypatch.setattr("jostle.engine.search.runner._TICK_SECONDS", 1e-3)
+    options = {"attack": jostle.PGD(100, 6), "batch_size": 3, "out": tmp_path}
+    result = jostle.evaluate(model, x, y, jostle.Linf(), 0.03, precision="bfloat16", **options)
+    assert np.all(result.verdicts.margin[:, 0] <= best + 0.05)
+    np.testing.assert_array_equal(result.status() == "broken", best > 0)
+    assert not result.cost.rejected
