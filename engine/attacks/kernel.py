@@ -121,6 +121,11 @@ class Kernel(abc.ABC, Generic[State]):
         return losses.margin(logits, task.loss_classes)
 
     @property
+    def built_in(self) -> bool:
+        """Whether all of its code is jostle's. Otherwise it is compiled again for each evaluation."""
+        return type(self).__module__.startswith("jostle.")
+
+    @property
     def heeds_refusal(self) -> bool:
         """Whether, on a model that abstains, the logits given to `loss` also reward being accepted."""
         return True

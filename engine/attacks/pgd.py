@@ -125,6 +125,10 @@ class PGDKernel(Kernel[PGDState]):
     soft: bool = False
 
     @property
+    def built_in(self) -> bool:
+        return super().built_in and self.user_loss is None and isinstance(self.step_rule, str)
+
+    @property
     def has_soft_gates(self) -> bool:
         return self.soft
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -33,7 +34,7 @@ from jostle.engine.search.pool_sizes import PoolSizes, Timings
 from jostle.engine.search.state import SearchState
 from jostle.engine.search.tasks import ResidentInputs, task_table
 from jostle.engine.search.worker import Arguments, Stopwatch, Worker
-from jostle.engine.threats import Threat
+from jostle.engine.threats import Threat, records
 from jostle.engine.verify.verifier import Verifier
 
 _TICK_SECONDS = 0.2
@@ -188,7 +189,6 @@ class Runner:
         gradient_model = None if other is None else self._frozen(other, layout, precision)
         oracle = Oracle(source, self._frozen(source.model, layout, precision), gradient_model)
         stepper = Stepper(work.kernel, oracle, state.classes, layout.platform == "cpu", self._masks)
-        pool = owner.cached(("pool", layout, stepper), lambda: Pool(stepper, layout))
         weights = owner.cached(
             ("weights", layout.devices, oracle), lambda: jax.device_put(oracle.weights, layout.replicated)
         )
@@ -202,10 +202,10 @@ class Runner:
         threat, controls, table = jax.device_put((self._threat, controls, table), layout.replicated)
         arguments = Arguments(weights, threat, controls, self._inputs.array, table)
 
-        is_new = (key := (work.kernel, source, precision, layout)) not in self._workers
-        workers = self._workers.setdefault(
-            key, [Worker(pool, layout, self._stepping) for _ in range(layout.workers)]
-        )
+        if is_new := (key := (work.kernel, source, precision, layout)) not in self._workers:
+            pool = self._pool(stepper, layout)
+            self._workers[key] = [Worker(pool, layout, self._stepping) for _ in range(layout.workers)]
+        workers = self._workers[key]
         for worker in workers:
             worker.begin(arguments, dealer, judge, self._reports_often)
         if is_new:
@@ -215,6 +215,13 @@ class Runner:
             self.spent.compile_seconds += seconds
             self._timings(work, precision).note_compilation(seconds)
         return workers
+
+    def _pool(self, stepper: Stepper, layout: Layout) -> Pool:
+        """Later evaluations share it, unless it holds a user's code, which may read values that change."""
+        build = functools.partial(Pool, stepper, layout)
+        if stepper.kernel.built_in and records.all_built_in(self._threat):
+            return self._state.gradients.original.cached(("pool", layout, stepper), build)
+        return build()
 
     def _controls(self, work: Round, precision: str, lanes: int) -> Controls:
         # A return to the host costs as much as a few steps on an accelerator, so there lanes wait longer.

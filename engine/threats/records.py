@@ -49,6 +49,11 @@ def to_settings(threat: Threat, targets: np.ndarray | None) -> dict[str, Any]:
     }
 
 
+def all_built_in(threat: Threat) -> bool:
+    """Whether the classes of the threat and of its criterion are both jostle's own."""
+    return _is_built_in(type(threat)) and _is_built_in(type(threat.criterion))
+
+
 def is_custom(threat: Threat) -> bool:
     """Whether a user's class allows other inputs than any built-in threat does."""
     return _saved_as(type(threat)) == _CUSTOM

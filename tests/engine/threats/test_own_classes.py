@@ -184,6 +184,25 @@ def test_what_could_not_be_saved_is_refused_before_the_attack(own):
         jostle.evaluate(case.model, case.x, case.y, jostle.Linf(), 0.01, criterion=own[1](np.inf))
 
 
+def test_a_reused_model_follows_a_value_that_the_criterion_reads_from_elsewhere(own):
+    case, leads = linear(), [50.0]
+
+    @dataclasses.dataclass(frozen=True)
+    class Changing(jostle.Criterion):
+        def margin(self, logits, y):
+            return own[1](leads[0]).margin(logits, y)
+
+        def judge(self, logits, y):
+            return own[1](leads[0]).judge(logits, y)
+
+    distances = exact_distances(case, lead=0, dual=1)
+    arguments = (case.model, case.x, case.y, jostle.Linf(None), eps := between(distances))
+    assert jostle.evaluate(*arguments, criterion=Changing(), attack="pgd").robust().all()
+    leads[0] = 0.0
+    robust = jostle.evaluate(*arguments, criterion=Changing(), attack="pgd").robust()
+    np.testing.assert_array_equal(robust, distances > eps)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Brightness(jostle.Posed):
     """Its grid has only the two extreme offsets."""
