@@ -195,7 +195,7 @@ def test_an_unused_tpu_of_a_newer_kind_is_reported(vendor, warnings, tmp_path, m
 
 
 def with_a_spoiled_example(examples):
-    """A linear model whose gradient has a NaN on the first example, in any precision; and its best margins."""
+    """A linear model whose gradient has a NaN on the first example, in any precision."""
     random = np.random.default_rng(0)
     w, x = random.normal(size=(8, 2)).astype(np.float32), random.uniform(0.1, 0.8, (examples, 8))
     x[0] = 0.95
