@@ -25,11 +25,16 @@ def unmasked(logits: np.ndarray) -> np.ma.MaskedArray:
     falling = np.negative(np.sort(-values, axis=1), dtype=np.float64)
     behind, gaps = falling[:, :1] - falling[:, :-1], falling[:, :-1] - falling[:, 1:]
     # Two classes can be close by chance, so their range counts as at least the typical top-two gap.
-    leads = np.min(gaps, axis=1, where=(behind == 0) & (gaps > 0), initial=np.inf)
+    leads = _at_first(gaps, gaps > 0, np.inf)
     typical = np.median(leads[leads < np.inf]) if np.any(leads < np.inf) else 0
     wide = (behind > 0) & (gaps > _MASK_GAP * np.maximum(behind, typical))
-    lowest = np.max(falling[:, :-1], axis=1, where=wide, initial=-np.inf, keepdims=True)
-    return np.ma.masked_array(values, ~(values >= lowest), np.float64)
+    return np.ma.masked_array(values, ~(values >= _at_first(falling, wide, -np.inf)), np.float64)
+
+
+def _at_first(values: np.ndarray, chosen: np.ndarray, default: float) -> np.ndarray:
+    """Returns a column with each row's first chosen value, or `default` if it has none."""
+    first = chosen.argmax(axis=1, keepdims=True)
+    return np.where(np.take_along_axis(chosen, first, 1), np.take_along_axis(values, first, 1), default)
 
 
 def scales(values: np.ma.MaskedArray) -> np.ndarray:
@@ -40,7 +45,7 @@ def scales(values: np.ma.MaskedArray) -> np.ndarray:
 
 def sizes(values: np.ma.MaskedArray) -> np.ndarray:
     """Returns the magnitude of each example's `unmasked` logits. Rounding errors are proportional to it."""
-    return np.asarray(np.abs(values.data).max(axis=1, where=~values.mask, initial=0))
+    return np.asarray(np.abs(values.filled(0)).max(axis=1))
 
 
 def rows_differ(logits: np.ndarray, others: np.ndarray, share: float) -> np.ndarray:

@@ -32,7 +32,7 @@ _ACCELERATOR_WORKERS = 2
 _MAX_VERIFIER_BATCH = 512
 # The devices hold this many pairs per lane, so that few lanes idle at the end of a block, unless their inputs
 # would take more than this many bytes on a CPU, or this share of an accelerator's memory.
-_PAIRS_PER_LANE, _CPU_INPUT_BYTES, _INPUT_SHARE = 8, 2**27, 1 / 64
+_PAIRS_PER_LANE, _CPU_INPUT_BYTES, _INPUT_SHARE = 8, 2**26, 1 / 64
 LEAST_CAPACITY = 2048
 """However few the lanes, the devices hold this many pairs if their inputs fit."""
 

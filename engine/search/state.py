@@ -157,7 +157,7 @@ class SearchState:
         if count > self._rivals.shape[1]:
             self._rivals = np.full((len(self.data), count), -1, np.int32)
         if count and len(missing := examples[self._rivals[examples, 0] < 0]):
-            behind, known = -self.clean_logits[missing].astype(np.float64), self._rivals.shape[1]
+            behind, known = -self.clean_logits[missing], self._rivals.shape[1]
             # NaN sorts last, even behind a masked class.
             behind[np.arange(len(missing)), self.data.labels[missing]] = np.nan
             last = np.partition(behind, known - 1, axis=1)[:, known - 1 : known]
