@@ -68,6 +68,8 @@ def test_new_numbers_compile_nothing():
 def test_a_kernel_is_traced_once_for_any_radii_restarts_and_examples():
     @dataclasses.dataclass(frozen=True)
     class Watched(RandomSearchKernel):
+        built_in = True
+
         @chex.assert_max_traces(n=1)
         def step(self, threat, task, state, reply):
             chex.assert_equal_shape([task.x, state.x, reply.gradient])
