@@ -57,7 +57,13 @@ def linear_case():
     return case.model, case.x[rows], case.y[rows], eps, distances[rows] > eps
 
 
-@pytest.mark.parametrize("name", CHANGES)
+ONE_OF_EACH_KIND = ("scaled up", "shifted", "masked with -1e9", "reversed", "softmax", "duplicated")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.slow) for name in CHANGES],
+)
 def test_a_change_of_the_logits_leaves_the_closed_form(name):
     model, x, y, eps, exact = linear_case()
     labels = 3 - y if "reversed" in name else y

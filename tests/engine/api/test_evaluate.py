@@ -276,6 +276,7 @@ def test_an_infinite_gradient_still_moves_its_feature():
         ]
 
 
+@pytest.mark.slow
 def test_a_nan_output_is_neither_robust_nor_a_break():
     model = jostle.Classifier(lambda _, x: -jnp.sqrt(x[:, 0] - 0.4) - 1)
     with pytest.warns(jostle.EvaluationWarning):

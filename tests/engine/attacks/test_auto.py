@@ -78,6 +78,7 @@ def test_exploration_finds_breaks_that_the_margins_hide():
     assert result.robust()[150:].sum() <= 3
 
 
+@pytest.mark.slow
 def test_the_result_says_what_the_passes_bought():
     result = on_bumpy()
     passes, accuracy = result.accuracy_by_passes(0.12)

@@ -93,6 +93,7 @@ def test_the_reach_follows_each_unit_s_weights():
     np.testing.assert_allclose(units.reach[0], np.sqrt(scales**2 + np.mean(scales**2) / 10), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_soft_gates_reach_a_unit_that_is_off_at_every_random_start():
     # The one hidden unit comes on only near a corner of the ball, and then decides the class.
     signs = np.resize(np.float32([1, -1, -1]), (40, 1))

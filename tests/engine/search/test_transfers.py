@@ -49,6 +49,7 @@ def measure(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_more_restarts_move_no_more_bytes(measure):
     (few, *small), (many, *large) = measure(1e-6, 30), measure(1e-6, 900)
     assert many.cost.backwards - many.cost.idle // 2 == 4 * 900 * len(many.data) > 20 * few.cost.backwards

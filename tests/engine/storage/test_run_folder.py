@@ -296,6 +296,7 @@ def test_other_code_repeats_every_run_and_keeps_every_break(
     assert np.all(extended.distances <= after.distances)
 
 
+@pytest.mark.slow
 def test_a_run_after_other_code_resumes_its_own_work(tmp_path, started, change_code):
     before = run(tmp_path, attack="auto")
     change_code()
