@@ -1,4 +1,4 @@
-"""The version of jostle, and a digest of its attack code. Neither needs the package to be installed."""
+"""The version of jostle, and what identifies its own code. None of it needs the package to be installed."""
 
 import hashlib
 from pathlib import Path
@@ -22,3 +22,8 @@ def source_digest(engine: Path) -> str:
 
 ATTACK_CODE = source_digest(Path(__file__).parent)
 """Computed on import, so that it describes the running code even if the files are edited later."""
+
+
+def is_built_in(kind: type) -> bool:
+    """Whether a class is jostle's own, and not a user's."""
+    return kind.__module__.startswith("jostle.")

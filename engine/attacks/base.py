@@ -20,6 +20,7 @@ from jostle.engine.core.errors import MAX_COUNT, InputError, require_count
 from jostle.engine.core.findings import Finding
 from jostle.engine.results.settings import CUSTOM
 from jostle.engine.threats import Ball, Threat
+from jostle.engine.version import is_built_in
 
 MAX_TARGETS = 9
 """How many wrong classes are targeted one at a time, as in AutoAttack."""
@@ -64,7 +65,7 @@ class Attack(abc.ABC):
     @property
     def built_in(self) -> bool:
         """Whether its code is jostle's. A user's attack may have been edited, so it is never resumed."""
-        return type(self).__module__.startswith("jostle.")
+        return is_built_in(type(self))
 
     @property
     def adapts(self) -> bool:

@@ -19,6 +19,7 @@ from jax import Array
 from jostle.engine.core import losses
 from jostle.engine.core.losses import ClassPair
 from jostle.engine.gradients.soft_gates import Softness
+from jostle.engine.version import is_built_in
 
 State = TypeVar("State")
 Knobs = TypeVar("Knobs", bound=NamedTuple)
@@ -123,7 +124,7 @@ class Kernel(abc.ABC, Generic[State]):
     @property
     def built_in(self) -> bool:
         """Whether all of its code is jostle's. Otherwise it is compiled again for each evaluation."""
-        return type(self).__module__.startswith("jostle.")
+        return is_built_in(type(self))
 
     @property
     def heeds_refusal(self) -> bool:

@@ -15,6 +15,7 @@ from jostle.engine.core.errors import InputError
 from jostle.engine.core.formats import check_fields, require
 from jostle.engine.threats.base import Threat
 from jostle.engine.threats.criteria import Criterion, Misclassification, Targeted
+from jostle.engine.version import is_built_in
 
 T = TypeVar("T")
 _CUSTOM = "custom"
@@ -33,7 +34,7 @@ def to_settings(threat: Threat, targets: np.ndarray | None) -> dict[str, Any]:
     """Returns JSON values that identify a threat on which `bind` was called. Arrays appear as digests."""
     own, criterion = type(threat), threat.criterion
     settings: dict[str, Any] = {"norm": _saved_as(own)}
-    if not _is_built_in(own):
+    if not is_built_in(own):
         settings["subclass"] = own.__name__
     if not criterion.by_prediction:
         settings["criterion"] = {"name": type(criterion).__name__, "settings": _plain(criterion.parameters)}
@@ -51,7 +52,7 @@ def to_settings(threat: Threat, targets: np.ndarray | None) -> dict[str, Any]:
 
 def all_built_in(threat: Threat) -> bool:
     """Whether the classes of the threat and of its criterion are both jostle's own."""
-    return _is_built_in(type(threat)) and _is_built_in(type(threat.criterion))
+    return is_built_in(type(threat)) and is_built_in(type(threat.criterion))
 
 
 def is_custom(threat: Threat) -> bool:
@@ -110,12 +111,8 @@ def _with_tuples(value: Any) -> Any:
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("jostle.")
-
-
 def _nearest_built_in(own: type[Threat]) -> type[Threat]:
-    return next(base for base in own.__mro__ if _is_built_in(base))
+    return next(base for base in own.__mro__ if is_built_in(base))
 
 
 def _saved_as(own: type[Threat]) -> str:
@@ -136,7 +133,7 @@ def _find(base: type[T], name: str, built_in: bool) -> type[T]:
     classes = [base]
     for each in classes:
         classes += each.__subclasses__()
-    found = [each for each in classes if each.__name__ == name and _is_built_in(each) == built_in]
+    found = [each for each in classes if each.__name__ == name and is_built_in(each) == built_in]
     if found:
         return found[-1]
     require(not built_in, f"its threat, {name!r}, is not one of jostle's")
