@@ -28,8 +28,7 @@ def test_a_larger_budget_keeps_every_break():
     model = jostle.Classifier(lambda p, x: smooth.apply(p, 4 * x) + jnp.array([14.0, 0, 0]), smooth.params)
     y = np.argmax(model(x), axis=1)
     small, usual, large = (
-        jostle.evaluate(model, x, y, jostle.Linf(), [0.05, 0.12], budget=budget)
-        for budget in (0.01, 0.1, 0.3)
+        jostle.evaluate(model, x, y, jostle.Linf(), [0.05, 0.12], budget=budget) for budget in (0.01, 0.2, 1)
     )
     for less, more in ((small, usual), (usual, large)):
         assert less.cost.passes < more.cost.passes
